@@ -42,6 +42,6 @@ def remembered(identity: str, capture: Callable[[], Model]) -> Model:
 def _code_version() -> str:
     digest = hashlib.sha256(torch.__version__.encode())
     for package in ("capture", "ir", "models", "ops"):
-        for path in sorted((Path(__file__).parents[1] / package).glob("*.py")):
+        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -1,6 +1,6 @@
 """Device-neutral ops: each stays one node of a graph and picks its best kernel when it runs."""
 
-from piper.ops import accumulate, parts
+from piper.ops import accumulate, parts, products
 from piper.ops.attention import attention, attention_backward, draw_seed
 from piper.ops.experts import (
     balance_bias,
@@ -12,9 +12,11 @@ from piper.ops.experts import (
     grouped_mm,
     grouped_mm_weight,
 )
+from piper.ops.gated import gated
 from piper.ops.loss import token_scores, token_scores_backward
 from piper.ops.norm import rms_norm, rms_norm_backward, rms_norm_backward_weight
 from piper.ops.registry import IMPLEMENTATIONS
+from piper.ops.rotary import rotary
 
 __all__ = [
     "IMPLEMENTATIONS",
@@ -28,12 +30,15 @@ __all__ = [
     "dispatch",
     "dispatch_backward",
     "draw_seed",
+    "gated",
     "grouped_mm",
     "grouped_mm_weight",
     "parts",
+    "products",
     "rms_norm",
     "rms_norm_backward",
     "rms_norm_backward_weight",
+    "rotary",
     "token_scores",
     "token_scores_backward",
 ]

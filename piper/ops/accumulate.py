@@ -5,12 +5,24 @@ import functools
 import torch
 from torch import Tensor
 
+from piper.ops import fused
 from piper.ops.registry import piper_op
 
 
 @piper_op("accumulate", mutates_args=("total",))
 def accumulate(total: Tensor, value: Tensor) -> None:
-    total.add_(value)
+    if value.element_size() == 2 and _is_dense_sum(total) and _lies_alike(value, total):
+        fused.sums.add(total, value)
+    else:
+        total.add_(value)
+
+
+def _is_dense_sum(total: Tensor) -> bool:
+    return fused.runs_on(total) and total.dtype == torch.float32 and total.is_contiguous()
+
+
+def _lies_alike(value: Tensor, total: Tensor) -> bool:
+    return value.shape == total.shape and value.is_contiguous() and value.device == total.device
 
 
 @piper_op("accumulate_mm", mutates_args=("total",))
@@ -37,6 +49,9 @@ def _widens_in_place(device: torch.device, dtype: torch.dtype) -> bool:
 @piper_op("accumulate_rows", mutates_args=("total",))
 def accumulate_rows(total: Tensor, grad: Tensor, ids: Tensor, part: int, padding: int) -> None:
     """The gradient of an embedding. `total` is part number `part` of the table's rows."""
+    if _is_dense_sum(total) and grad.numel():
+        fused.sums.add_rows(total, grad, ids, part * len(total), padding)
+        return
     ids, grad = ids.reshape(-1), grad.reshape(-1, grad.shape[-1]).to(total.dtype)
     rows = ids - part * len(total)
     # Masking, unlike selecting, does not make the host wait for the device.

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from piper.errors import InputError
+from piper.ops import fused
 from piper.ops.registry import piper_op
 
 _GROUPED_ALIGNMENT_BYTES = 16
@@ -28,7 +29,7 @@ _deferred: ContextVar[_Updates | None] = ContextVar("deferred_bias_updates", def
 def grouped_mm(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     """Multiply each expert's rows [n, k] by its own matrix of `weight` [experts, k, m]."""
     if _has_grouped_kernel(counts, rows, weight):
-        return F.grouped_mm(rows, weight, offs=counts.cumsum(0, dtype=torch.int32))
+        return F.grouped_mm(rows, weight, offs=_offsets(counts))
     sizes = _sizes(counts, rows)
     out = rows.new_empty((rows.shape[0], weight.shape[2]))
     runs = zip(rows.split_with_sizes(sizes), weight, out.split_with_sizes(sizes), strict=True)
@@ -41,8 +42,11 @@ def grouped_mm(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
 def grouped_mm_weight(rows: Tensor, grad: Tensor, counts: Tensor) -> Tensor:
     """Gradient of the weight of `grouped_mm`; zeros for an expert without rows."""
     if _has_grouped_kernel(counts, rows, grad):
-        out = F.grouped_mm(rows.t(), grad, offs=counts.cumsum(0, dtype=torch.int32))
+        out = F.grouped_mm(rows.t(), grad, offs=_offsets(counts))
         # The kernel does not promise to write the result of an empty group.
+        if fused.runs_on(out) and out.is_contiguous():
+            fused.sums.clear_idle(out, counts)
+            return out
         return out.masked_fill_((counts == 0)[:, None, None], 0.0)
     sizes = _sizes(counts, rows)
     out = rows.new_empty((len(sizes), rows.shape[1], grad.shape[1]))
@@ -56,6 +60,9 @@ def grouped_mm_weight(rows: Tensor, grad: Tensor, counts: Tensor) -> Tensor:
 def dispatch(x: Tensor, choice: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """Copy each token of `x` once per expert in `choice`. Returns rows, counts and order."""
     chosen = choice.reshape(-1)
+    if fused.runs_on(x) and x.dim() == 2 and chosen.numel():
+        counts, order = fused.routing.sort_slots(chosen, experts)
+        return fused.routing.gather(x, order, choice.shape[1]), counts, order
     order = chosen.argsort(stable=True)
     # bincount would make the host wait for the device.
     counts = chosen.new_zeros(experts).scatter_add_(0, chosen, torch.ones_like(chosen))
@@ -65,12 +72,16 @@ def dispatch(x: Tensor, choice: Tensor, experts: int) -> tuple[Tensor, Tensor, T
 @piper_op("dispatch_backward")
 def dispatch_backward(grad: Tensor, order: Tensor, top_k: int) -> Tensor:
     """Gradient of the tokens: the sum over each token's rows."""
+    if fused.runs_on(grad):
+        return fused.routing.sum_by_token(grad, order, None, top_k)
     return _by_token(grad, order, top_k).sum(1)
 
 
 @piper_op("combine")
 def combine(rows: Tensor, order: Tensor, gates: Tensor) -> Tensor:
     """Sum each token's rows, weighted by its `gates` [tokens, top_k]."""
+    if fused.runs_on(rows):
+        return fused.routing.sum_by_token(rows, order, gates, gates.shape[1])
     return _by_token(rows, order, gates.shape[1]).mul_(gates[:, :, None]).sum(1)
 
 
@@ -79,6 +90,8 @@ def combine_backward(
     grad: Tensor, rows: Tensor, order: Tensor, gates: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Gradients of the rows and the gates."""
+    if fused.runs_on(rows):
+        return fused.routing.combine_backward(grad, rows, order, gates)
     drows = grad.index_select(0, order // gates.shape[1])
     dgates = gates.new_empty(gates.shape)
     dgates.view(-1).index_copy_(0, order, (drows * rows).sum(1, dtype=gates.dtype))
@@ -121,6 +134,12 @@ def _by_token(rows: Tensor, order: Tensor, top_k: int) -> Tensor:
     """A copy of `rows` as [tokens, top_k, width]. Unlike `index_add_`, its sum is repeatable."""
     slots = rows.new_empty(rows.shape).index_copy_(0, order, rows)
     return slots.view(rows.shape[0] // top_k, top_k, rows.shape[1])
+
+
+def _offsets(counts: Tensor) -> Tensor:
+    if fused.runs_on(counts):
+        return fused.routing.offsets(counts)
+    return counts.cumsum(0, dtype=torch.int32)
 
 
 def _sizes(counts: Tensor, rows: Tensor) -> list[int]:

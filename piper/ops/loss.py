@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from piper.ops import fused
 from piper.ops.registry import piper_op, statistics_dtype
 
 _UNCUT_BYTES = 256 * 2**10
@@ -20,6 +21,8 @@ _MIN_PIECES = 8
 @piper_op("token_scores")
 def token_scores(logits: Tensor, target: Tensor, part: int) -> tuple[Tensor, Tensor]:
     """Each row's logsumexp, and its target's logit, or 0 if the target is not in this `part`."""
+    if fused.runs_on(logits):
+        return fused.loss.forward(logits, target, part)
     dtype = statistics_dtype(logits.dtype)
     # A row may be all -inf in one part of a vocabulary; shifting by that would give NaN.
     peak = logits.amax(1, keepdim=True).to(dtype).nan_to_num_(neginf=0.0)
@@ -36,6 +39,8 @@ def token_scores_backward(
     grad_lse: Tensor, grad_picked: Tensor, logits: Tensor, target: Tensor, lse: Tensor, part: int
 ) -> Tensor:
     """Gradient of the logits."""
+    if fused.runs_on(logits):
+        return fused.loss.backward(grad_lse, grad_picked, logits, target, lse, part)
     column, outside = _columns(target, part, logits.shape[1])
     at_target = grad_picked.masked_fill(outside, 0.0)[:, None]
     shift, factor = lse.nan_to_num(neginf=0.0)[:, None], grad_lse[:, None]

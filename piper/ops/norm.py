@@ -5,18 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from piper.ops import fused
 from piper.ops.registry import piper_op, statistics_dtype
-
-aten = torch.ops.aten
 
 
 @piper_op("rms_norm")
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
     """Normalise the last dimension. Also returns the reciprocal of each row's root mean square."""
+    if _has_fused_kernel(x):
+        return fused.norm.forward(x, weight, eps)
     x = x.contiguous()
-    if _has_fused_kernel(x, weight):
-        out, rstd = aten._fused_rms_norm.default(x, x.shape[-1:], weight, eps)
-        return out, rstd.view(*x.shape[:-1], 1)
     rstd = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=statistics_dtype(x.dtype))
     rstd.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
     out = x * rstd
@@ -28,10 +26,9 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tens
 @piper_op("rms_norm_backward")
 def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor) -> Tensor:
     """Gradient of the input."""
-    grad = grad.contiguous()
-    if _has_fused_kernel(x, weight):
-        return _fused_backward(grad, x, weight, rstd, [True, False])[0]
-    dx = grad * rstd
+    if _has_fused_kernel(x):
+        return fused.norm.backward(grad, x, weight, rstd)
+    dx = grad.contiguous() * rstd
     if weight is not None:
         dx.mul_(weight)
     along_x = (dx * x).sum(-1, keepdim=True).mul_(rstd).mul_(rstd)
@@ -41,23 +38,13 @@ def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tens
 @piper_op("rms_norm_backward_weight")
 def rms_norm_backward_weight(grad: Tensor, x: Tensor, rstd: Tensor) -> Tensor:
     """Gradient of the weight, in the type of `x`."""
-    if _has_fused_kernel(x, None):
-        # The kernel takes only the shape and the type of the gradient from the weight.
-        return _fused_backward(grad, x, x.new_ones(x.shape[-1]), rstd, [False, True])[1]
+    if _has_fused_kernel(x):
+        return fused.norm.backward_weight(grad, x, rstd)
     return (x * rstd).mul_(grad).reshape(-1, x.shape[-1]).sum(0).to(x.dtype)
 
 
-def _has_fused_kernel(x: Tensor, weight: Tensor | None) -> bool:
-    return x.is_cuda and x.numel() > 0 and (weight is None or weight.dtype == x.dtype)
-
-
-def _fused_backward(
-    grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, wanted: list[bool]
-) -> tuple[Tensor, Tensor]:
-    dx, dw = aten._fused_rms_norm_backward.default(
-        grad.contiguous(), x.contiguous(), x.shape[-1:], rstd.contiguous(), weight, wanted
-    )
-    return dx, dw
+def _has_fused_kernel(x: Tensor) -> bool:
+    return fused.runs_on(x) and x.shape[-1] <= fused.norm.MAX_WIDTH
 
 
 def _empty_results(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from piper.ops import fused
 from piper.ops.registry import IMPLEMENTATIONS, piper_op
 
 
@@ -43,6 +44,8 @@ def put_part(part: Tensor, rank: int, ranks: int, parts: int) -> Tensor:
 @piper_op("embedding_part")
 def embedding_part(weight: Tensor, ids: Tensor, part: int, padding: int) -> Tensor:
     """Look `ids` up in part number `part` of a table. Those in other parts give zeros."""
+    if fused.runs_on(weight) and ids.numel():
+        return fused.routing.gather(weight, ids, first=part * len(weight))
     rows = ids - part * len(weight)
     elsewhere = (rows < 0) | (rows >= len(weight))
     return F.embedding(rows.masked_fill(elsewhere, 0), weight).masked_fill_(elsewhere[..., None], 0)
@@ -63,6 +66,8 @@ def regroup(counts: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
 
     Returns the order that sorts them by expert alone, its inverse, and the rows of each expert.
     """
+    if fused.runs_on(counts) and rows:
+        return fused.routing.regroup(counts, rows)
     senders, experts = counts.shape
     owners = torch.arange(experts, device=counts.device).repeat(senders)
     order = owners.repeat_interleave(counts.reshape(-1), output_size=rows).argsort(stable=True)
@@ -72,6 +77,8 @@ def regroup(counts: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
 
 @piper_op("permute_rows")
 def permute_rows(rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    if fused.runs_on(rows) and rows.dim() == 2:
+        return fused.routing.gather(rows, order)
     return rows.index_select(0, order)
 
 

@@ -1,10 +1,8 @@
-"""Large fp32 matrix products through oneDNN, on the CPUs where that beats PyTorch's own choice.
-
-PyTorch gives them to MKL, which is about a fifth slower on an AMD processor with AVX-512.
-"""
+"""Matmuls that take the place of PyTorch's own where they are faster."""
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,11 +16,31 @@ _LEAST_SIDE = 64
 
 @piper_op("onednn_mm")
 def onednn_mm(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`. Layouts that oneDNN would copy go the ordinary way."""
+    """`left @ right` in fp32. PyTorch gives it to MKL, which is about a fifth slower on an AMD
+    processor with AVX-512. Layouts that oneDNN would copy go the ordinary way."""
     weight = right.t()
     if not (left.is_contiguous() and (right.is_contiguous() or weight.is_contiguous())):
         return left.mm(right)
     return torch.ops.mkldnn._linear_pointwise.default(left, weight, None, "none", [], "")
+
+
+@piper_op("add_mm")
+def add_mm(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right`, in the shape of `total` and in its memory, which is given up."""
+    rows = total.view(left.shape[0], right.shape[1])
+    if total.is_cpu and onednn_is_faster(total.device, total.dtype, *left.shape, right.shape[1]):
+        rows.add_(onednn_mm(left, right))
+    else:
+        rows.addmm_(left, right)
+    return total
+
+
+@piper_op("wide_mm")
+def wide_mm(left: Tensor, right: Tensor) -> Tensor:
+    """`left.float() @ right.float()` for 16-bit factors, whose products fp32 holds exactly."""
+    if left.is_cuda:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
 
 
 def onednn_is_faster(device: torch.device, dtype: torch.dtype, m: int, k: int, n: int) -> bool:
@@ -43,4 +61,20 @@ def _mkl_lags() -> bool:
     )
 
 
+def _save_factors(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _differentiate_wide(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Both gradients end in 16 bits, so they are multiplied in 16 bits, as any other layer's."""
+    left, right = ctx.saved_tensors
+    grad, wanted = grad.to(left.dtype), ctx.needs_input_grad
+    return grad @ right.t() if wanted[0] else None, left.t() @ grad if wanted[1] else None
+
+
 onednn_mm.register_fake(lambda left, right: left.new_empty(left.shape[0], right.shape[1]))
+add_mm.register_fake(lambda total, *_: total.new_empty(total.shape))
+wide_mm.register_fake(
+    lambda left, right: left.new_empty(left.shape[0], right.shape[1], dtype=torch.float32)
+)
+wide_mm.register_autograd(_differentiate_wide, setup_context=_save_factors)

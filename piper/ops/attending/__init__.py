@@ -1,0 +1,1 @@
+"""The ways to compute `piper.ops.attention`. Each has a `forward` and a `backward`."""
