@@ -1,0 +1,37 @@
+"""The GPUs that the stand-in driver answers for, and the environment that puts a process on them."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from experiments.dry_run.build import LIBRARY, built_folder
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`capability` is 90 for H100s or 80 for A100s. Each process writes its log into `logs`."""
+
+    devices: int = 4
+    capability: int = 90
+    memory_bytes: int = 80 * 2**30
+    context_bytes: int = 0
+    communicator_bytes: int = 0
+    logs: Path | None = None
+
+    def environment(self) -> dict[str, str]:
+        folder = built_folder()
+        paths = {"LD_PRELOAD": folder / LIBRARY, "LD_LIBRARY_PATH": folder}
+        settings = {f"STAND_IN_{k.upper()}": str(v) for k, v in vars(self).items() if v is not None}
+        return {
+            **os.environ,
+            **{name: _prepended(name, path) for name, path in paths.items()},
+            **settings,
+            "TRITON_LIBCUDA_PATH": str(folder),
+            # Tuning by made-up times must not reach the caches that a real GPU would read.
+            "TRITON_CACHE_DIR": str(folder.parent / "triton"),
+            "TORCHINDUCTOR_CACHE_DIR": str(folder.parent / "inductor"),
+        }
+
+
+def _prepended(variable: str, path: Path) -> str:
+    return os.pathsep.join(filter(None, [str(path), os.environ.get(variable)]))
