@@ -20,7 +20,7 @@ from scipy.optimize import least_squares
 
 from piper.errors import InputError
 from piper.ir.work import Kind, Work
-from profiles import Cluster, Profile, overlay, save_profile
+from profiles import Cluster, Profile, overheads, overlay, save_profile
 from profiles.collectives import lone_team, transfer_cost
 from profiles.files import SHIPPED_FOLDER
 from profiles.format import Figure, Origin, OriginKind
@@ -65,6 +65,7 @@ CREDITS = {
     "overlap": "H100, mean of both launch orders: uw-syfi/piper benchmark data (MIT)",
     "training": "step times on H100 against A100: mosaicml/llm-foundry; on B200: MooreThreads/"
     "SimuMax (both Apache-2.0)",
+    **overheads.CREDITS,
 }
 
 
@@ -126,8 +127,9 @@ def datasheet_profile(name: str) -> Profile:
             "kind": "cuda",
             "name": sheet.gpu,
             "memory_bytes": assumed(sheet.memory_mib * 2**20),
-            "context_bytes": assumed(2 * 2**30),
-            "allocator_headroom": assumed(0.04),
+            "context_bytes": assumed(1.5 * 2**30),
+            "workspace_bytes": overheads.WORKSPACE_BYTES,
+            "allocator_headroom": overheads.ALLOCATOR_HEADROOM,
             "peak_flops": {"bf16": half, "fp16": half, "fp32": fp32, "fp64": fp64},
             "memory_bytes_per_second": stated(sheet.memory_gb_per_second * 1e9),
         },
@@ -136,8 +138,12 @@ def datasheet_profile(name: str) -> Profile:
             "devices_per_node": 8,
             "intra_node": {"bytes_per_second": stated(sheet.nvlink_gb_per_second * 1e9)},
             "inter_node": {"bytes_per_second": stated(sheet.node_gbps * 1e9 / 8)},
+            "communicator": overheads.COMMUNICATOR,
         },
-        "interference": {k: Figure(value=v, origin=overlap) for k, v in factors.items()},
+        "interference": {
+            **{k: Figure(value=v, origin=overlap) for k, v in factors.items()},
+            "waiting": Figure.of(overheads.WAITING.value, overlap.kind, "waiting"),
+        },
     })  # fmt: skip
 
 

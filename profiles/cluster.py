@@ -49,7 +49,9 @@ class Cluster:
     def usable_memory_bytes(self) -> int:
         """What tensors may fill, once the context and the allocator have had their part."""
         device = self.profile.device
-        free = max(0.0, self.memory_bytes - device.context_bytes.value)
+        free = max(
+            0.0, self.memory_bytes - device.context_bytes.value - device.workspace_bytes.value
+        )
         return int(free * (1 - device.allocator_headroom.value))
 
     @property

@@ -64,8 +64,10 @@ def _require(section: Section, least: float, *names: str) -> None:
 class Device(Section):
     """One device. Memory-bound ops move `memory_efficiency` of `memory_bytes_per_second`.
 
-    Tensors cannot have `context_bytes` of the memory, nor the share `allocator_headroom` of the
-    rest. Under a lasting load, products run at `sustained_share` of the rate of their curves. One
+    Tensors cannot have `context_bytes` of the memory, the libraries' `workspace_bytes` or the
+    buffers of communicators, nor the share `allocator_headroom` of the rest.
+
+    Under a lasting load, products run at `sustained_share` of the rate of their curves. One
     whose rows do not start at multiples of 16 bytes takes `unaligned_slowdown` times as long.
     """
 
@@ -73,6 +75,7 @@ class Device(Section):
     name: Text
     memory_bytes: Figure
     context_bytes: Figure = ZERO
+    workspace_bytes: Figure = ZERO
     allocator_headroom: Figure = ZERO
     peak_flops: Annotated[dict[Dtype, Figure], Field(min_length=1)]
     memory_bytes_per_second: Figure
@@ -177,24 +180,41 @@ class Link(Section):
         return self
 
 
+class Communicator(Section):
+    """The device memory that one communicator holds on each of its members.
+
+    One that runs collectives holds `collective_bytes`. Messages and all-to-all add `peer_bytes`
+    for each peer within the node, and `remote_bytes` once for all peers on other nodes.
+    """
+
+    collective_bytes: Figure = ZERO
+    peer_bytes: Figure = ZERO
+    remote_bytes: Figure = ZERO
+
+
 class Network(Section):
     """Without `inter_node`, a job must fit in one node or be given a rate."""
 
     devices_per_node: Count
     intra_node: Link
     inter_node: Link | None = None
+    communicator: Communicator = Communicator()
 
 
 class Interference(Section):
-    """Factors on the time of kernels during communication, and of communication during kernels."""
+    """Factors on the time of kernels during communication, and of communication during kernels.
+
+    `waiting` takes the place of `matmul` while a send, receive or collective waits for a peer.
+    """
 
     matmul: Figure = ONE
     memory: Figure = ONE
     communication: Figure = ONE
+    waiting: Figure = ONE
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _require(self, 1, "matmul", "memory", "communication")
+        _require(self, 1, "matmul", "memory", "communication", "waiting")
         return self
 
 

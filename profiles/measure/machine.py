@@ -6,6 +6,7 @@ from typing import Any
 from piper.commands.capacity import MAX_CPU_RANKS
 from piper.ir.plan import Program
 from piper.runtime.launch.pool import Pool
+from profiles import overheads
 from profiles.files import overlay
 from profiles.format import Figure, Profile
 from profiles.measure import device, executor, interference, kernels, network, pace
@@ -13,8 +14,6 @@ from profiles.measure.layout import Layout
 
 # It is told what is being measured now, in words.
 Progress = Callable[[str], object]
-
-_GPU_ALLOCATOR_HEADROOM = 0.04
 
 
 def measure_base(pool: Pool, progress: Progress) -> Profile:
@@ -38,10 +37,16 @@ def measure_base(pool: Pool, progress: Progress) -> Profile:
         cores = {"count": layout.cores, "per_compute": layout.threads}
         data["cores"] = {key: Figure.of(value, "measured") for key, value in cores.items()}
     else:
-        figures["allocator_headroom"] = Figure.of(_GPU_ALLOCATOR_HEADROOM, "assumed")
+        figures["workspace_bytes"] = overheads.WORKSPACE_BYTES
+        figures["allocator_headroom"] = overheads.ALLOCATOR_HEADROOM
     data["device"] = {"kind": pool.device_type, "name": name, "peak_flops": rates, **figures}
     per_node = MAX_CPU_RANKS if on_cpu and layout.nodes == 1 else layout.per_node
     data["network"] = {"devices_per_node": per_node, "intra_node": link}
+    # Ranks that share a GPU stage their traffic through the host, which holds none of the device.
+    if pool.seats[0].backend == "nccl":
+        data["network"]["communicator"] = overheads.COMMUNICATOR
+        data["interference"] = {"waiting": overheads.WAITING}
+        data["credits"] = overheads.CREDITS
     return overlay(Profile.model_validate(data), executor.measure_executor(pool, busy))
 
 
