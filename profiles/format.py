@@ -7,7 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 VERSION = 1
 
 OriginKind = Literal["datasheet", "fitted", "measured", "imported", "assumed"]
-CurveKind = Literal["matmul", "grouped_matmul", "attention", "attention_backward"]
+CurveKind = Literal[
+    "matmul", "grouped_matmul", "attention", "attention_backward", "flash_attention",
+    "flash_attention_backward",
+]  # fmt: skip
 Operation = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "p2p"]
 Dtype = Literal["fp8", "bf16", "fp16", "fp32", "fp64"]
 Dimension = Literal[
@@ -63,6 +66,7 @@ def _require(section: Section, least: float, *names: str) -> None:
 
 class Device(Section):
     """One device. Memory-bound ops move `memory_efficiency` of `memory_bytes_per_second`.
+    On strided or broadcast operands they write at most `strided_elements_per_second`.
 
     Tensors cannot have `context_bytes` of the memory, the libraries' `workspace_bytes` or the
     buffers of communicators, nor the share `allocator_headroom` of the rest.
@@ -80,6 +84,7 @@ class Device(Section):
     peak_flops: Annotated[dict[Dtype, Figure], Field(min_length=1)]
     memory_bytes_per_second: Figure
     memory_efficiency: Figure = ONE
+    strided_elements_per_second: Figure | None = None
     kernel_floor_seconds: Figure = ZERO
     sustained_share: Figure = ONE
     unaligned_slowdown: Figure = ONE
@@ -87,6 +92,7 @@ class Device(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         _require(self, 1, "memory_bytes", "memory_bytes_per_second", "unaligned_slowdown")
+        _require(self, 1, "strided_elements_per_second")
         _require(self, 1e-6, "memory_efficiency", "sustained_share")
         if self.allocator_headroom.value >= 1:
             raise ValueError("allocator_headroom is a share of the memory, and must be below 1")

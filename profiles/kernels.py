@@ -11,7 +11,7 @@ import torch
 from piper.ir.graph import Ref, Sym
 from piper.ir.kernel import Kernel
 from piper.ir.work import Work
-from profiles.format import Device, Dimension, Dtype, KernelCurve, Profile
+from profiles.format import CurveKind, Device, Dimension, Dtype, KernelCurve, Profile
 from profiles.launches import gpu_launches
 
 _DTYPES: dict[torch.dtype, Dtype] = {
@@ -23,6 +23,10 @@ _DTYPES: dict[torch.dtype, Dtype] = {
     torch.float64: "fp64",
 }
 _ALIGNMENT_BYTES = 16
+_FLASH_CURVES: dict[CurveKind, CurveKind] = {
+    "attention": "flash_attention",
+    "attention_backward": "flash_attention_backward",
+}
 
 
 class KernelCost(NamedTuple):
@@ -30,7 +34,7 @@ class KernelCost(NamedTuple):
 
     `cold_seconds` pass from the first launch to the end on an idle device. Communication that ran
     all the while would add `interference_seconds`. `extrapolated_seconds` are the part of
-    `seconds` that no measurement covers.
+    `seconds` that no measurement covers. `launches` counts a GPU's kernels and copies.
     """
 
     seconds: float = 0.0
@@ -38,6 +42,7 @@ class KernelCost(NamedTuple):
     cold_seconds: float = 0.0
     interference_seconds: float = 0.0
     extrapolated_seconds: float = 0.0
+    launches: int = 0
 
 
 # By the identity of a live profile: the tuner meets the same kernels in many programs.
@@ -59,9 +64,13 @@ def _price(profile: Profile, kernel: Kernel, rows: int) -> KernelCost:
     host, factors = profile.host, profile.interference
     on_host = profile.device.kind == "cpu"
     total = launched = cold = interference = extrapolated = 0.0
-    for work in kernel.work(rows) if on_host else gpu_launches(kernel, rows):
+    works = kernel.work(rows) if on_host else gpu_launches(kernel, rows)
+    count = 0 if on_host else sum(work.launches for work in works)
+    for work in works:
         seconds, covered = op_seconds(profile, work)
-        launch = (host.view_seconds if work.kind == "view" else host.op_seconds).value
+        launch = (
+            host.view_seconds if work.kind == "view" else host.op_seconds
+        ).value * work.host_ops
         if on_host:
             seconds, launch = seconds + launch, 0.0
         total += seconds
@@ -73,8 +82,8 @@ def _price(profile: Profile, kernel: Kernel, rows: int) -> KernelCost:
     if timed:
         scaled = interference * timed.value / total if total else 0.0
         unseen = 0.0 if timed.origin.observed else timed.value
-        return KernelCost(timed.value, launched, max(timed.value, launched), scaled, unseen)
-    return KernelCost(total, launched, cold, interference, extrapolated)
+        return KernelCost(timed.value, launched, max(timed.value, launched), scaled, unseen, count)
+    return KernelCost(total, launched, cold, interference, extrapolated, count)
 
 
 def op_seconds(profile: Profile, work: Work) -> tuple[float, bool]:
@@ -84,12 +93,15 @@ def op_seconds(profile: Profile, work: Work) -> tuple[float, bool]:
         return 0.0, True
     moving = work.bytes / memory_rate(device)
     if work.kind == "memory" or not work.flops:
-        return device.kernel_floor_seconds.value + moving, memory_is_measured(device)
+        if device.strided_elements_per_second:
+            moving = max(moving, work.strided_elements / device.strided_elements_per_second.value)
+        seconds = work.launches * device.kernel_floor_seconds.value + moving
+        return seconds if work.launches else 0.0, memory_is_measured(device)
     peak = peak_flops(device, work.dtype) * device.sustained_share.value
     unaligned = device.unaligned_slowdown.value > 1 and _is_unaligned(work)
     if unaligned:
         peak /= device.unaligned_slowdown.value
-    curve = profile.curves.get(work.kind)
+    curve = profile.curves.get(curve_kind(profile, work.kind, work.flash))
     if curve is None:
         stand_in = profile.curves.get("matmul")
         rate = peak * (stand_in.efficiency if stand_in else 1.0)
@@ -98,6 +110,12 @@ def op_seconds(profile: Profile, work: Work) -> tuple[float, bool]:
     covered = _DTYPES.get(work.dtype) in curve.dtypes and curve.covers(dimensions(work))
     # Near the roofline's corner neither limit is quite reached.
     return curve.floor_seconds + math.cbrt(computing**3 + moving**3), covered and not unaligned
+
+
+def curve_kind(profile: Profile, kind: CurveKind, flash: bool) -> CurveKind:
+    """Where FlashAttention-2 has no curve of its own, it is the GPU's best kernel."""
+    own = _FLASH_CURVES.get(kind, kind)
+    return own if flash and own in profile.curves else kind
 
 
 def _is_unaligned(work: Work) -> bool:

@@ -1,28 +1,39 @@
-"""The device kernels behind a kernel's ops: some ops launch several, and fused ops share one."""
+"""The device kernels behind a kernel's ops: some ops launch several, and fused ops share one.
+
+`make cuda-dry-run` holds these counts to what a worker launches.
+"""
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
-from piper.ir.graph import Op, overload
+from piper.ir.fusion import ROW_REDUCTIONS, fused_runs, is_elementwise
+from piper.ir.graph import Op, Spec
 from piper.ir.kernel import Kernel
 from piper.ir.work import Work
 
-# Ops that make each element from a few others, but lack PyTorch's tag for that.
-_ELEMENTWISE = {
-    "aten._to_copy", "aten.cat", "aten.clone", "aten.constant_pad_nd", "aten.full_like",
-    "aten.gelu", "aten.native_dropout", "aten.new_zeros", "aten.scalar_tensor",
-    "aten.slice_backward",
+# A launch through Triton's Python takes the host as long as this many of PyTorch's ops.
+_TRITON_HOST_OPS = 5
+# For each of Piper's ops, its launches through Triton and its others.
+_OWN = {
+    "piper.accumulate_rows": (1, 0), "piper.combine": (2, 0), "piper.combine_backward": (1, 0),
+    "piper.dispatch": (2, 0), "piper.dispatch_backward": (2, 0), "piper.embedding_part": (1, 0),
+    "piper.gated": (1, 0), "piper.gated_backward": (1, 0), "piper.gated_backward_joined": (1, 0),
+    "piper.grouped_mm": (1, 2), "piper.grouped_mm_weight": (2, 2), "piper.permute_rows": (1, 0),
+    "piper.regroup": (1, 0), "piper.rms_norm": (1, 0), "piper.rms_norm_backward": (1, 0),
+    "piper.rms_norm_backward_weight": (2, 0), "piper.rotary": (1, 0),
+    "piper.token_scores": (1, 0), "piper.token_scores_backward": (1, 0),
+    "piper.balance_bias": (0, 6), "piper.draw_seed": (0, 0), "piper.put_part": (0, 2),
 }  # fmt: skip
-# Inductor also fuses reductions along a row with what comes before and after them.
-_ROW_REDUCTIONS = {
-    "aten._softmax", "aten._softmax_backward_data", "aten._log_softmax", "aten.native_layer_norm",
-    "aten._log_softmax_backward_data",
+# PyTorch's ops that do not make one launch. Most fill or copy their result before they write to it.
+_ATEN = {
+    "aten.constant_pad_nd": 2, "aten.empty": 0, "aten.empty_like": 0, "aten.index_add": 2,
+    "aten.logsumexp": 9, "aten.masked_fill": 2, "aten.native_layer_norm_backward": 2,
+    "aten.new_empty": 0, "aten.scatter": 2, "aten.scatter_add": 2, "aten.select_backward": 2,
+    "aten.slice_backward": 2, "aten.slice_scatter": 2, "aten.topk": 2,
 }  # fmt: skip
-# For each logit, the passes over the logits and over their fp32 copy, and the launches.
-_LOSS_PASSES = {"piper.token_scores": (2, 6, 40), "piper.token_scores_backward": (2, 8, 54)}
+# These read a row of their first operand once for each row that they write.
+_GATHERS = ("piper.dispatch", "piper.combine_backward")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -30,18 +41,62 @@ def gpu_launches(kernel: Kernel, rows: int) -> tuple[Work, ...]:
     """What a GPU runs for `kernel` when `rows` rows are routed to its experts."""
     steps = list(zip(kernel.graph.ops, kernel.work(rows), strict=True))
     if kernel.compiled:
-        steps = fused(kernel, rows, steps, _ROW_REDUCTIONS)
-    return tuple(part for op, work in steps for part in _parts(kernel, op, work))
+        steps = fused(kernel, rows, steps, ROW_REDUCTIONS)
+    strided, specs = _strided_views(kernel), kernel.graph.specs
+    found = []
+    for op, work in steps:
+        if work.kind == "view":
+            work = replace(work, launches=0)
+        elif kernel.compiled and (is_elementwise(op.target) or op.name in ROW_REDUCTIONS):
+            work = replace(work, launches=1)
+        elif op.name.startswith("piper."):
+            work = _own(op, work, specs, rows)
+        else:
+            count = _ATEN.get(op.name, 1)
+            elements = _strided_elements(op, specs, strided, rows)
+            work = replace(work, launches=count, strided_elements=elements)
+        found.append(work)
+    return tuple(found)
 
 
-def _parts(kernel: Kernel, op: Op, work: Work) -> Iterator[Work]:
-    if work.op in _LOSS_PASSES:
-        logits = kernel.graph.specs[op.argument("logits").value]
-        narrow, wide, count = _LOSS_PASSES[work.op]
-        nbytes = narrow * logits.nbytes() + wide * logits.numel() * work.dtype.itemsize
-        yield from [replace(work, bytes=nbytes // count)] * count
-    else:
-        yield work
+def _own(op: Op, work: Work, specs: Mapping[int, Spec], rows: int) -> Work:
+    triton, others = _OWN.get(op.name, (0, 1))
+    if work.kind in ("attention", "attention_backward"):
+        _, heads, kv_heads, *_ = work.dims
+        masks = any(op.argument(name) for name in ("mask", "query_ids", "dropout"))
+        work = replace(work, flash=masks or op.argument("window") is not None)
+        if masks or work.dtype.itemsize > 2:
+            triton, others = 1 + (work.kind == "attention_backward"), 0
+        elif work.kind == "attention_backward":
+            # Before and after the main kernel, and to sum the gradients of shared heads.
+            others = 3 + 2 * (heads > kv_heads)
+    elif op.name == "piper.accumulate" and specs[op.reads[1]].dtype.itemsize == 2:
+        triton, others = 1, 0
+    elif op.name in _GATHERS:
+        again = specs[op.results[0]].nbytes(rows) - specs[op.reads[0]].nbytes(rows)
+        work = replace(work, bytes=work.bytes + again)
+    return replace(work, launches=triton + others, host_ops=_TRITON_HOST_OPS * triton + others)
+
+
+def _strided_views(kernel: Kernel) -> set[int]:
+    """The views that skip, repeat or reorder the elements behind them."""
+    strided: set[int] = set()
+    for op in kernel.graph.ops:
+        is_view = op.results and op.results[0] in kernel.bases
+        if is_view and (op.name != "aten.view" or op.reads[0] in strided):
+            strided.update(op.results)
+    return strided
+
+
+def _strided_elements(op: Op, specs: Mapping[int, Spec], strided: set[int], rows: int) -> int:
+    """PyTorch vectorises an element-wise op only if its operands are dense, and alike."""
+    if not op.results or not is_elementwise(op.target):
+        return 0
+    result = specs[op.results[0]]
+    operands = [specs[value] for value in op.reads if specs[value].shape]
+    spread = op.name != "aten.cat" and any(spec.shape != result.shape for spec in operands)
+    widened = any(1 < spec.dtype.itemsize < result.dtype.itemsize for spec in operands)
+    return result.numel(rows) if spread or widened or not strided.isdisjoint(op.reads) else 0
 
 
 def fused(
@@ -52,30 +107,22 @@ def fused(
     It reads each operand once and writes only what is needed after it. Views are left out.
     """
     graph = kernel.graph
-    steps = [step for step in steps if step[1].kind != "view"]
 
     def owners(values: Sequence[int]) -> set[int]:
         return {kernel.bases.get(value, value) for value in values}
 
-    def merged(start: int, stop: int) -> tuple[Op, Work]:
-        if stop - start == 1:
-            return steps[start]
-        run = [op for op, _ in steps[start:stop]]
+    def merged(positions: list[int]) -> tuple[Op, Work]:
+        if len(positions) == 1:
+            return steps[positions[0]]
+        run = [steps[at][0] for at in positions]
         made = {value for op in run for value in op.results}
-        later = [value for op, _ in steps[stop:] for value in op.reads]
+        after = (op for op, work in steps[positions[-1] + 1 :] if work.kind != "view")
+        later = [value for op in after for value in op.reads]
         read = {value for op in run for value in op.reads if not owners([value]) & made}
         nbytes = sum(graph.specs[v].nbytes(rows) for v in made & owners([*later, *graph.outputs]))
         for value in read:
             nbytes += min(graph.specs[v].nbytes(rows) for v in {value, *owners([value])})
-        op, work = max(steps[start:stop], key=lambda step: step[1].bytes)
+        op, work = max((steps[at] for at in positions), key=lambda step: step[1].bytes)
         return op, replace(work, bytes=nbytes)
 
-    joins = [op.name in also or _is_elementwise(op.target) for op, _ in steps]
-    starts = [at for at in range(len(steps)) if not (at and joins[at] and joins[at - 1])]
-    return [merged(*span) for span in zip(starts, [*starts[1:], len(steps)], strict=False)]
-
-
-@functools.cache
-def _is_elementwise(target: str) -> bool:
-    name = target.rpartition(".")[0]
-    return name in _ELEMENTWISE or torch.Tag.pointwise in overload(target).tags
+    return [*map(merged, fused_runs([op for op, _ in steps], kernel.bases, also))]

@@ -47,6 +47,7 @@ def _scale_compute(data: dict[str, Any], factor: float) -> None:
         _scale(curve, "efficiency", 1 / on_curves)
     _scale_times(device, factor)
     _scale(device, "memory_efficiency", 1 / factor)
+    _scale(device, "strided_elements_per_second", 1 / factor)
     _scale(tables, "optimizer_seconds_per_byte", factor)
     for key in tables["kernels"]:
         _scale(tables["kernels"], key, factor)

@@ -12,6 +12,11 @@ from profiles.kernels import KernelCost, kernel_cost, memory_is_measured, memory
 
 Upkeep = ir.Zero | ir.Norm | ir.Optimize
 
+_LAUNCH_ELEMENTS = 320 * 65536
+_LAUNCH_TENSORS = 36
+# About how many ops on single numbers finish the norm, and twice as many prepare the update.
+_SCALAR_LAUNCHES = 7
+
 
 class Costs:
     """Prices from a cluster's profile. Subclass it, or set its attributes, to price otherwise."""
@@ -36,8 +41,11 @@ class Costs:
         """Zeroing, the gradient norm and the optimizer, which all go at the speed of memory."""
         profile = self.cluster.profile
         ops, nbytes = _upkeep_traffic(instruction, optimizer_states)
+        launches = 0 if self.host_computes else _upkeep_launches(instruction)
         device, launch = profile.device, ops * profile.host.op_seconds.value
-        seconds = ops * device.kernel_floor_seconds.value + nbytes / memory_rate(device)
+        seconds = max(ops, launches) * device.kernel_floor_seconds.value + nbytes / memory_rate(
+            device
+        )
         if self.host_computes:
             seconds, launch = seconds + launch, 0.0
         covered = memory_is_measured(device)
@@ -55,7 +63,7 @@ class Costs:
                 (seconds + each, launch) if self.host_computes else (seconds, launch + each)
             )
         interference = seconds * (profile.interference.memory.value - 1)
-        return KernelCost(seconds, launch, 0.0, interference, 0.0 if covered else seconds)
+        return KernelCost(seconds, launch, 0.0, interference, 0.0 if covered else seconds, launches)
 
     def communication(
         self, instruction: ir.Collective | ir.Transfer, spread: Spread, expert_load: float = 1.0
@@ -92,6 +100,23 @@ class FixedCosts(Costs):
 
 def _trained(instruction: ir.Norm | ir.Optimize) -> list[Bucket]:
     return [bucket for bucket in instruction.buckets if bucket.owned_gradients]
+
+
+def _upkeep_launches(instruction: Upkeep) -> int:
+    """PyTorch's kernels for lists of tensors each take a bounded number of tensors and elements."""
+
+    def launches(elements: int, tensors: int = 1) -> int:
+        return max(-(-elements // _LAUNCH_ELEMENTS), -(-tensors // _LAUNCH_TENSORS))
+
+    if isinstance(instruction, ir.Zero):
+        return launches(sum(buffer.spec.numel() for buffer in instruction.buffers))
+    buckets = _trained(instruction)
+    owned = sum(bucket.master.spec.numel() for bucket in buckets)
+    if isinstance(instruction, ir.Norm):
+        return launches(owned) + _SCALAR_LAUNCHES
+    copied = sum(b.master.spec.numel() for b in buckets if b.master != b.owned_weights)
+    update = launches(owned, sum(len(bucket.members) for bucket in buckets))
+    return update + (launches(copied) if copied else 0) + 2 * _SCALAR_LAUNCHES
 
 
 def _upkeep_traffic(instruction: Upkeep, optimizer_states: int) -> tuple[int, int]:

@@ -2,14 +2,15 @@
 
 import math
 
+import op_cases
 import pytest
 import torch
 import torch.nn.functional as F
+from op_cases import TOLERANCES, assert_same, plain_attention, strided
 
 from piper import ops
 from piper.errors import InputError
 
-TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.bfloat16: 6e-2, torch.float16: 1e-2}
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 
@@ -18,33 +19,9 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def strided(*shape, dtype=torch.float64):
-    """A random tensor whose dimensions lie in memory in reverse."""
-    return torch.randn(shape[::-1], dtype=dtype).permute(*reversed(range(len(shape))))
-
-
-def assert_same(ours, plain, *inputs):
-    """Compare the result and the gradients with those of `plain` in fp64."""
-    tolerance = TOLERANCES[inputs[0].dtype]
-    mine = [x.detach().requires_grad_() for x in inputs]
-    exact = [x.detach().double().requires_grad_() for x in inputs]
-    got, want = ours(*mine), plain(*exact)
-    grad = strided(*got.shape, dtype=got.dtype)
-    got = [got, *torch.autograd.grad(got, mine, grad)]
-    want = [want, *torch.autograd.grad(want, exact, grad.double())]
-    torch.testing.assert_close([x.double() for x in got], want, rtol=tolerance, atol=tolerance)
-
-
 def qkv(dtype=torch.float64, batch=2, kv_heads=2, value_size=8):
     shapes = (batch, 4, 6, 8), (batch, kv_heads, 6, 8), (batch, kv_heads, 6, value_size)
     return [strided(*shape, dtype=dtype) for shape in shapes]
-
-
-def plain_attention(q, k, v, mask=None, dropout=0.0, causal=False, scale=None):
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        return F.scaled_dot_product_attention(
-            q, k, v, mask, dropout, causal, scale=scale, enable_gqa=True
-        )
 
 
 @every_dtype
@@ -99,28 +76,33 @@ def test_attention_refuses_what_it_would_get_wrong():
 @pytest.mark.parametrize("rows", [0, 5])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_rms_norm(dtype, rows, weighted):
-    assert_same(
-        lambda x, weight=None: ops.rms_norm(x, weight, 1e-5)[0],
-        lambda x, weight=None: F.rms_norm(x, (16,), weight, 1e-5),
-        strided(2, rows, 16, dtype=dtype),
-        *[strided(16, dtype=dtype)] * weighted,
-    )
+    op_cases.check_rms_norm(dtype, rows, 16, weighted)
+
+
+@pytest.mark.parametrize("rule", op_cases.RULES)
+@pytest.mark.parametrize("seq", [9, 600])
+def test_attention_under_windows_padding_and_documents(rule, seq):
+    op_cases.check_attention_rule(rule, torch.float64, seq)
+
+
+@every_dtype
+@pytest.mark.parametrize("rows", [0, 5])
+@pytest.mark.parametrize("activation", op_cases.ACTIVATIONS)
+def test_gated(dtype, rows, activation):
+    op_cases.check_gated(activation, dtype, rows, 6)
+
+
+@every_dtype
+@pytest.mark.parametrize("rotation", op_cases.ROTATIONS)
+def test_rotary(dtype, rotation):
+    op_cases.check_rotary(*rotation, dtype, 5)
 
 
 @every_dtype
 @pytest.mark.parametrize(("tokens", "vocab"), [(0, 8), (7, 12), (67, 2048)])
 @pytest.mark.parametrize("parts", [1, 2])
 def test_token_scores_give_cross_entropy(dtype, tokens, vocab, parts):
-    target = torch.randint(vocab, (tokens,))
-    target[::3] = -100
-
-    def ours(logits):
-        scores = [ops.token_scores(x, target, i) for i, x in enumerate(logits.chunk(parts, 1))]
-        lse, picked = (torch.stack(x) for x in zip(*scores, strict=True))
-        return (lse.logsumexp(0) - picked.sum(0)) * (target != -100)
-
-    logits = strided(tokens, vocab, dtype=dtype)
-    assert_same(ours, lambda x: F.cross_entropy(x, target, reduction="none"), logits)
+    op_cases.check_loss(dtype, tokens, vocab, parts)
 
 
 @every_dtype
@@ -150,15 +132,7 @@ def test_dispatch_sorts_stably_by_expert():
 @every_dtype
 @pytest.mark.parametrize("tokens", [0, 7])
 def test_dispatch_then_combine(dtype, tokens):
-    choice = torch.randint(4, (2, tokens)).t()
-
-    def ours(x, gates):
-        rows, counts, order = ops.dispatch(x, choice, 4)
-        expert = torch.arange(4).repeat_interleave(counts)
-        return ops.combine(rows * expert[:, None], order, gates)
-
-    inputs = strided(tokens, 5, dtype=dtype), strided(tokens, 2, dtype=dtype)
-    assert_same(ours, lambda x, gates: x * (gates * choice).sum(1, keepdim=True), *inputs)
+    op_cases.check_routing(dtype, tokens, 5)
 
 
 def test_balance_bias_moves_towards_idle_experts():
@@ -192,6 +166,8 @@ def examples(rows):
         (ops.grouped_mm, (tensor(rows, 4), tensor(2, 4, 3), torch.tensor([0, rows]))),
         (ops.dispatch, (tensor(rows, 4), torch.randint(3, (rows, 2)), 3)),
         (ops.combine, (tensor(2 * rows, 4), torch.randperm(2 * rows), tensor(rows, 2))),
+        (ops.gated, (tensor(rows, 3, 4), tensor(rows, 3, 4), "silu")),
+        (ops.rotary, (tensor(rows, 3, 2, 4), *torch.ones(2, 3, 1, 4).bfloat16(), False, True, 1)),
     ]
 
 
@@ -219,7 +195,7 @@ class CompareWithMeta(torch.utils._python_dispatch.TorchDispatchMode):
 
 
 @pytest.mark.parametrize("rows", [0, 3])
-@pytest.mark.parametrize("index", range(7))
+@pytest.mark.parametrize("index", range(9))
 def test_fake_kernels_promise_the_real_layouts(rows, index):
     op, args = examples(rows)[index]
     with CompareWithMeta() as mode:
@@ -229,6 +205,6 @@ def test_fake_kernels_promise_the_real_layouts(rows, index):
     assert len(mode.seen) >= 2
 
 
-@pytest.mark.parametrize("index", [0, 2, 3, 5])
+@pytest.mark.parametrize("index", [0, 2, 3, 5, 7, 8])
 def test_opcheck(index):
     assert set(torch.library.opcheck(*examples(3)[index]).values()) == {"SUCCESS"}

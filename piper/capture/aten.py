@@ -15,15 +15,13 @@ from torch.utils._sympy.printers import PythonPrinter
 from piper.capture import substitutes
 from piper.capture.cutting import example, is_number
 from piper.capture.failures import place_of
-from piper.capture.recorder import VIEW, Recorder
+from piper.capture.patterns import recognised
+from piper.capture.recorder import Recorder
 from piper.capture.tidying import call, changes_in_place
 from piper.errors import InputError, cause_of
-from piper.ir.graph import Graph, Op, Ref, Spec, Sym, ancestors, overload
+from piper.ir.graph import Graph, Op, Spec, Sym, ancestors, overload
 
 _SAMPLES = sympy.Symbol("b", integer=True, positive=True)
-# Ops that change no value, so that a cast may as well follow them.
-_MOVES = {f"aten.{name}" for name in ("alias", "clone", "permute", "slice", "transpose")}
-_MOVES.add(VIEW.rpartition(".")[0])
 
 
 @dataclass(frozen=True)
@@ -74,9 +72,9 @@ def lower(
         with recorder:
             results = torch.func.functionalize(run)(*fresh)
     values = (*map(recorder.value_of, results), *recorder.mutated.values())
-    ops = _without_upcast(recorder.ops, recorder.specs)
-    graph = Graph(given, _seeded(ancestors(ops, values)), values, recorder.specs)
-    return Lowered(graph, tuple(recorder.mutated))
+    graph = Graph(given, _seeded(ancestors(recorder.ops, values)), values, recorder.specs)
+    learnt = (v for v, node in zip(given, inputs, strict=True) if example(node).requires_grad)
+    return Lowered(recognised(graph, frozenset(learnt)), tuple(recorder.mutated))
 
 
 def _run(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
@@ -138,28 +136,3 @@ def _seeded(ops: list[Op]) -> tuple[Op, ...]:
         else op
         for at, op in enumerate(ops)
     )
-
-
-def _without_upcast(ops: list[Op], specs: dict[int, Spec]) -> list[Op]:
-    """Give the loss its logits in half precision: it widens them itself, a piece at a time."""
-    makers = {value: op for op in ops for value in op.results}
-    rewritten = []
-    for op in ops:
-        if op.name != "piper.token_scores" or specs[op.reads[0]].dtype != torch.float32:
-            rewritten.append(op)
-            continue
-        moves, maker = [], makers.get(op.reads[0])
-        while maker and maker.name in _MOVES:
-            moves.append(maker)
-            maker = makers.get(maker.reads[0])
-        logits = op.reads[0]
-        if maker and maker.name == "aten._to_copy" and specs[maker.reads[0]].dtype.itemsize == 2:
-            logits = maker.reads[0]
-            for move in reversed(moves):
-                moved = len(specs)
-                specs[moved] = Spec(specs[move.results[0]].shape, specs[logits].dtype)
-                args = (Ref(logits), *move.args[1:])
-                rewritten.append(replace(move, args=args, outputs=(moved,)))
-                logits = moved
-        rewritten.append(replace(op, args=(Ref(logits), *op.args[1:])))
-    return rewritten

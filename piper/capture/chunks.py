@@ -13,6 +13,7 @@ from piper.capture import aten
 from piper.capture.cutting import Cuts, Piece, cut, example, is_number
 from piper.capture.dynamo import Forward, Trace, trace
 from piper.capture.failures import place_of
+from piper.capture.masks import read_masks
 from piper.capture.mixing import find_mixing
 from piper.capture.tidying import tidy
 from piper.errors import InputError
@@ -34,6 +35,7 @@ def capture(
     _refuse_batch_norm(model)
     traced = trace(model, forward, inputs, broadcast, compute_dtype)
     tidy(traced.module)
+    read_masks(traced.module.graph)
     cuts = cut(traced.module.graph)
     _check_loss(cuts.loss)
     guards = _guards(example(cuts.loss).fake_mode.shape_env)

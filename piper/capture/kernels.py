@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from piper.capture.autodiff import Joint, differentiate
 from piper.capture.peephole import tightened
+from piper.capture.remaking import beside_their_peers, remade
 from piper.capture.sinks import with_sinks
 from piper.ir.graph import Graph, Op, ancestors, subgraph
 from piper.ir.kernel import Kernel
@@ -20,6 +21,7 @@ _COSTLY = {
     "piper.grouped_mm",
     "piper.grouped_mm_weight",
     "piper.token_scores",
+    "piper.wide_mm",
 }
 
 
@@ -30,7 +32,9 @@ class Kernels:
     `accumulators` maps a parameter's position to the value that stands for its gradient sum.
     """
 
-    def __init__(self, joint: Joint, accumulators: dict[int, int], selective: bool) -> None:
+    def __init__(
+        self, joint: Joint, accumulators: dict[int, int], selective: bool, compiled: bool
+    ) -> None:
         self.inputs, self.outputs = joint.inputs, joint.outputs
         self.input_grads, self.output_grads = joint.input_grads, joint.output_grads
         self.accumulators = accumulators
@@ -40,6 +44,11 @@ class Kernels:
         self._forward = ancestors(joint.ops, joint.outputs)
         keeps = [op for op in self._forward if not selective or op.name in _COSTLY]
         self._savable = self._owners(keeps)
+        self._remade: set[int] = set()
+        if compiled and not selective:
+            reads = subgraph(self._needed(self._grads, self._sinks, self._savable), (), joint.specs)
+            self._remade = remade(joint, self._forward, {*reads.inputs})
+            self._savable -= self._remade
 
     @functools.cached_property
     def forward(self) -> Kernel:
@@ -69,7 +78,9 @@ class Kernels:
                 op.name in _COSTLY or op.name == "aten.bmm" for op in self._needed([], [sink], done)
             )
         ]
-        first = self._needed([*self._grads, *cheap], [], self._savable)
+        # BW would otherwise keep alive all that these are made from.
+        again = self._remade & {v for op in self._needed([], self._sinks, done) for v in op.reads}
+        first = self._needed([*self._grads, *cheap, *again], [], self._savable)
         made = self._owners(first)
         weight = self._kernel(self._needed([], self._sinks, self._savable | made), [])
         passed = [value for value in weight.graph.inputs if value in made]
@@ -82,7 +93,8 @@ class Kernels:
     def _needed(self, values: list[int], sinks: list[Op], given: set[int]) -> list[Op]:
         wanted = [*values, *(value for sink in sinks for value in sink.reads)]
         chosen = {id(op) for op in (*ancestors(self._joint.ops, wanted, given), *sinks)}
-        return [op for op in self._joint.ops if id(op) in chosen]
+        ops = [op for op in self._joint.ops if id(op) in chosen]
+        return beside_their_peers(ops, self._remade, self._joint)
 
     def _kernel(self, ops: list[Op], outputs: Iterable[int]) -> Kernel:
         joint = self._joint
@@ -111,10 +123,11 @@ def kernels_of(
     wanted: tuple[bool, ...],
     given: tuple[bool, ...],
     selective: bool = False,
+    compiled: bool = False,
 ) -> Kernels:
     """`parameters` are positions among the inputs. `wanted` says which inputs need a gradient, and
-    `given` which outputs get one."""
-    return Kernels(*_joint(graph, parameters, wanted, given), selective)
+    `given` which outputs get one. Kernels that will be `compiled` save less."""
+    return Kernels(*_joint(graph, parameters, wanted, given), selective, compiled)
 
 
 @functools.lru_cache(maxsize=2048)

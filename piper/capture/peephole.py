@@ -15,6 +15,7 @@ def tightened(kernel: Kernel) -> Kernel:
     """The same results from the same inputs, in fewer ops."""
     graph, specs, bases = kernel.graph, dict(kernel.graph.specs), dict(kernel.bases)
     ops = _live(_with_fewer_views(graph, bases), graph.outputs)
+    ops = _live(_with_fewer_passes(ops, graph), graph.outputs)
     ops = _live(_with_fused_sums(ops, graph), graph.outputs)
     made = {value for op in ops for value in op.results}
     return Kernel(
@@ -60,6 +61,37 @@ def _unchanged(view: Op, inner: Op | None, graph: Graph) -> int | None:
     if view.name == "aten.permute" and view.args[1] == tuple(range(len(view.args[1]))):
         return source
     return None
+
+
+def _with_fewer_passes(ops: list[Op], graph: Graph) -> list[Op]:
+    """Let a matmul add itself to another's result, and a gated activation join its gradients."""
+    readers = Counter([*graph.outputs, *(value for op in ops for value in op.reads)])
+    makers: dict[int, Op] = {}
+
+    def sole_maker(value: int) -> Op | None:
+        """The op behind a value that nothing else reads."""
+        op = makers.get(value) if readers[value] == 1 else None
+        return sole_maker(op.reads[0]) if op and op.target == VIEW else op
+
+    changed = []
+    for op in ops:
+        if op.name in ("aten.add", "aten.cat") and len(op.reads) == 2 and not op.kwargs:
+            (first, second), specs = map(sole_maker, op.reads), [graph.specs[v] for v in op.reads]
+            if first and second and specs[0] == specs[1]:
+                op = _in_one_pass(op, first, second, len(specs[0].shape))
+        makers.update(dict.fromkeys(op.results, op))
+        changed.append(op)
+    return changed
+
+
+def _in_one_pass(op: Op, first: Op, second: Op, dims: int) -> Op:
+    if op.name == "aten.cat":
+        joins = first.name == "piper.gated_backward" and op.reads == first.results
+        if joins and op.argument("dim") in (-1, dims - 1):
+            return replace(op, target="piper.gated_backward_joined.default", args=first.args)
+    elif first.name in ("aten.mm", "piper.add_mm") and second.name == "aten.mm":
+        return replace(op, target="piper.add_mm.default", args=(op.args[0], *second.args))
+    return op
 
 
 def _with_fused_sums(ops: list[Op], graph: Graph) -> list[Op]:

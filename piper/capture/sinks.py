@@ -52,12 +52,26 @@ def _sink(joint: Joint, makers: Mapping[int, Op], total: Ref, grad: int) -> list
             *flips,
             Op("piper.accumulate_mm.default", (total, *(Ref(f.results[0]) for f in flips))),
         ]
+    if maker and maker.name == "aten.transpose" and not transposed:
+        # Experts' weights that are kept as [experts, out, in] get their gradient in that layout.
+        inner = makers.get(maker.reads[0])
+        if inner and inner.name == "piper.grouped_mm_weight" and _swaps_last_two(maker):
+            flipped = _new(joint, joint.specs[grad])
+            rows, given, counts = inner.args
+            return [
+                replace(inner, args=(given, rows, counts), outputs=(flipped,)),
+                Op("piper.accumulate.default", (total, Ref(flipped))),
+            ]
     if maker and not transposed:
         if maker.name == "aten.embedding_dense_backward" and not maker.args[4]:
             return [Op("piper.accumulate_rows.default", (total, *maker.args[:2], 0, maker.args[3]))]
         if maker.name == "piper.embedding_part_backward":
             return [Op("piper.accumulate_rows.default", (total, *maker.args[:2], *maker.args[3:]))]
     return [Op("piper.accumulate.default", (total, Ref(grad)))]
+
+
+def _swaps_last_two(transpose: Op) -> bool:
+    return {dim % 3 for dim in transpose.args[1:]} == {1, 2}
 
 
 def _transpose(joint: Joint, value: int) -> Op:

@@ -1,7 +1,8 @@
 """Device-neutral forms of the functions that PyTorch would lower for the tracing device."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -24,15 +25,25 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    window: int | None = None,
+    key_masks: Sequence[Tensor] = (),
+    ids: tuple[Tensor, Tensor] | None = None,
+    sees_itself: bool = False,
 ) -> Tensor:
+    """The last four arguments are rules that were read from a mask: see `piper.capture.masks`."""
     if query.dim() < 4:
         inner = (query[None], key[None], value[None], attn_mask, dropout_p, is_causal, scale)
         return attention(*inner)[0]
-    if attn_mask is not None:
-        attn_mask = attn_mask[(None,) * (4 - attn_mask.dim())]
+    if key_masks:
+        attn_mask = functools.reduce(Tensor.logical_and, key_masks)
+    mask, query_ids, key_ids = (
+        None if x is None else x[(None,) * (4 - x.dim())] for x in (attn_mask, *(ids or [None] * 2))
+    )
     key, value = (t.expand(query.shape[0], *t.shape[1:]) for t in (key, value))
-    seed = ops.draw_seed() if dropout_p else None
-    out, _ = ops.attention(query, key, value, attn_mask, seed, float(dropout_p), is_causal, scale)
+    seed, rules = ops.draw_seed() if dropout_p else None, (window, query_ids, key_ids, sees_itself)
+    out, _ = ops.attention(
+        query, key, value, mask, seed, float(dropout_p), is_causal, scale, *rules
+    )
     return out
 
 

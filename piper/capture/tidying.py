@@ -4,11 +4,10 @@ import operator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from piper.capture.cutting import example, is_number
+from piper.capture.cutting import example
 from piper.capture.failures import place_of
 from piper.errors import InputError
 
@@ -19,14 +18,6 @@ def tidy(module: fx.GraphModule) -> None:
             _inline_checkpoint(module, node)
     for node in module.graph.nodes:
         _refuse_unsupported(node)
-    causal: dict[fx.Node, bool] = {}
-    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-        mask = node.kwargs.get("attn_mask")
-        if isinstance(mask, fx.Node):
-            if mask not in causal:
-                causal[mask] = _is_causal(mask)
-            if causal[mask]:
-                node.kwargs = {**node.kwargs, "attn_mask": None, "is_causal": True}
 
 
 def _inline_checkpoint(module: fx.GraphModule, node: fx.Node) -> None:
@@ -74,56 +65,12 @@ def _depends_on_data(value: Any) -> bool:
     return symbolic and bool(free_unbacked_symbols(value))
 
 
-class _NotConstantError(Exception):
-    pass
-
-
-def _is_causal(mask: fx.Node) -> bool:
-    """Whether the mask is the plain causal one, whatever the data.
-
-    Hugging Face models build it in full when they are traced, which rules out the fused kernels.
-    """
-    try:
-        value = _constant(mask, {})
-    except _NotConstantError:
-        return False
-    if value.dtype != torch.bool or value.shape[-1] != value.shape[-2]:
-        return False
-    return bool((value == torch.ones(value.shape[-2:], dtype=torch.bool).tril()).all())
-
-
-def _constant(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
-    """Evaluate `node` for a batch of two, if it reads no tensor from outside."""
-    if node in known:
-        return known[node]
-    if is_number(node):
-        return fx.node.map_aggregate(example(node), _for_two)
-    name = getattr(node.target, "__name__", str(node.target))
-    changed = any(_mutates(user) for user in node.users)
-    if (
-        node.op not in ("call_function", "call_method")
-        or changed
-        or "rand" in name
-        or "bernoulli" in name
-    ):
-        raise _NotConstantError
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: _constant(n, known))
-    known[node] = call(node, node.target, args, kwargs)
-    return known[node]
-
-
-def _for_two(number: Any) -> Any:
-    if not isinstance(number, torch.SymInt):
-        return number
-    return int(number.node.expr.xreplace(dict.fromkeys(number.node.expr.free_symbols, 2)))
-
-
 _AUGMENTED = {
     getattr(operator, f"i{name}") for name in ["add", "sub", "mul", "truediv", "pow", "and", "or"]
 }
 
 
-def _mutates(node: fx.Node) -> bool:
+def mutates(node: fx.Node) -> bool:
     name = getattr(node.target, "__name__", str(node.target))
     in_place = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
     return in_place or node.target in _AUGMENTED or node.target is operator.setitem
@@ -132,7 +79,7 @@ def _mutates(node: fx.Node) -> bool:
 def changes_in_place(node: fx.Node) -> Any:
     """The example of the tensor that `node` changes in place, if any."""
     first = node.args[0] if node.args else None
-    return example(first) if _mutates(node) and isinstance(first, fx.Node) else None
+    return example(first) if mutates(node) and isinstance(first, fx.Node) else None
 
 
 def call(node: fx.Node, target: Any, args: Any, kwargs: Any) -> Any:

@@ -1,9 +1,11 @@
 """Kernels: the graphs that a device runs in one piece, with what they cost in work and memory."""
 
 import functools
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from piper.ir.fusion import fused_runs
 from piper.ir.graph import Graph
 from piper.ir.work import Work, work_of
 
@@ -53,20 +55,25 @@ def _work(kernel: Kernel, rows: int) -> tuple[Work, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def _peak_bytes(kernel: Kernel, rows: int) -> int:
-    specs, bases = kernel.graph.specs, kernel.bases
-    holders: dict[int, int] = {}
-    held = peak = 0
-    for op, work, drops in zip(kernel.graph.ops, kernel.work(rows), kernel.drops, strict=True):
-        for value in op.results:
-            if value not in bases:
-                holders[value] = 1
-                held += specs[value].nbytes(rows)
-            elif bases[value] in holders:
-                holders[bases[value]] += 1
-        peak = max(peak, held + work.scratch_bytes)
-        for value in drops:
-            owner = bases.get(value, value)
-            if owner in holders:
-                holders[owner] -= 1
-                held -= 0 if holders[owner] else specs[owner].nbytes(rows)
-    return peak
+    graph, bases, works = kernel.graph, kernel.bases, kernel.work(rows)
+    # An op of a fused run reads and writes when the run's last op does.
+    runs = fused_runs(graph.ops, bases) if kernel.compiled else []
+    moments = {at: run[-1] for run in runs for at in run}
+    spans: dict[int, list[int]] = {}
+    for at, op in enumerate(graph.ops):
+        moment = moments.get(at, at)
+        spans.update({value: [moment, moment] for value in op.results if value not in bases})
+        for value in op.reads:
+            if span := spans.get(bases.get(value, value)):
+                span[1] = max(span[1], moment)
+    for value in graph.outputs:
+        if span := spans.get(bases.get(value, value)):
+            span[1] = len(works)
+    changes = [0] * (len(works) + 2)
+    for value, (first, last) in spans.items():
+        # What lives only inside a fused run stays in registers.
+        if first < last or not kernel.compiled:
+            changes[first] += (size := graph.specs[value].nbytes(rows))
+            changes[last + 1] -= size
+    held = itertools.accumulate(changes)
+    return max((size + w.scratch_bytes for size, w in zip(held, works, strict=False)), default=0)

@@ -68,9 +68,8 @@ def _gradients(
     positions = frozenset([at for at, name in enumerate(step.inputs) if name in parameters])
     wanted = tuple([name in script.differentiable for name in step.inputs])
     try:
-        derived = kernels_of(
-            step.graph, positions, wanted, given, step.node.recompute == "selective"
-        )
+        selective = step.node.recompute == "selective"
+        derived = kernels_of(step.graph, positions, wanted, given, selective, step.compiled)
     except (InputError, RuntimeError, NotImplementedError) as error:
         raise InputError(
             f"Cannot differentiate {step.node.label}: {cause_of(error)}. Write it with other ops."

@@ -102,7 +102,7 @@ def _worked_dims(op: Op, dims: int) -> list[int]:
         return list(range(dims - len(op.args[1]), dims))
     if op.name == "aten.constant_pad_nd":
         return list(range(dims - len(op.args[1]) // 2, dims))
-    if op.name == "piper.rms_norm":
+    if op.name in ("piper.rms_norm", "piper.rotary"):
         return [dims - 1]
     try:
         named: Any = op.argument("dims" if op.name in ("aten.roll", "aten.flip") else "dim")
@@ -241,8 +241,8 @@ _RULES = {
         _along, "sum mean var var_mean amax amin max min argmax logsumexp linalg_vector_norm cumsum"
     ),
     **_named(_along, "_softmax _log_softmax _safe_softmax topk sort gather scatter"),
-    **_named(_along, "native_layer_norm piper.rms_norm"),
-    **_named(_product, "mm addmm bmm piper.grouped_mm"),
+    **_named(_along, "native_layer_norm piper.rms_norm piper.rotary"),
+    **_named(_product, "mm addmm bmm piper.grouped_mm piper.wide_mm"),
     "aten.stack": _stack,
     "aten.embedding": _embedding,
     "piper.attention": _attention,

@@ -22,6 +22,11 @@ class Run:
     outputs: tuple[str, ...]
     routing: Routing | None = None
 
+    @property
+    def compiled(self) -> bool:
+        """The number of routed rows changes with each call, so their kernels stay as they are."""
+        return self.node.compiled and self.routing is None
+
 
 @dataclass(frozen=True, eq=False)
 class Exchange:

@@ -231,7 +231,8 @@ def _has(graph: Graph, name: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _products(graph: Graph) -> int:
-    return sum(op.name in ("aten.mm", "aten.addmm", "piper.grouped_mm") for op in graph.ops)
+    names = ("aten.mm", "aten.addmm", "piper.grouped_mm", "piper.wide_mm")
+    return sum(op.name in names for op in graph.ops)
 
 
 def _blocks(spec: Spec, cut: Cut) -> int:

@@ -38,8 +38,7 @@ def launch(kernel: Kernel, run: Run, pass_: str, values: Values, body: Body) -> 
         name = f"{run.node.chunk.module or 'model'} {pass_}:{value}"
         values[value] = Buffer(name, spec, False, base, _routing_of(spec, run.routing))
     outputs = tuple([values[value].buffer for value in graph.outputs])
-    # The number of routed rows changes with each call, so their kernels stay as they are.
-    if run.node.compiled and run.routing is None:
+    if run.compiled:
         kernel = _compiled(kernel)
     body.append(ir.Compute(origin_of(run, pass_), kernel, inputs, outputs, run.routing))
 

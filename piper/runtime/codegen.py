@@ -37,6 +37,7 @@ _FRESH = {
     "aten.addmm.default",
     "aten.bmm.default",
     "aten.cat.default",
+    "piper.add_mm.default",
 }
 
 

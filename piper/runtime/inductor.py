@@ -27,6 +27,16 @@ _OPAQUE = (
     "piper.literal",
     "piper.onednn_mm",
     "piper.token_scores",
+    "piper.wide_mm",
+)
+# On a GPU these are one or two launches already, and Inductor would make more of them.
+_OPAQUE_ON_GPU = (
+    "piper.combine",
+    "piper.dispatch",
+    "piper.embedding_part",
+    "piper.permute_rows",
+    "piper.regroup",
+    "piper.rotary",
 )
 
 
@@ -78,7 +88,7 @@ def _draws(op: Op) -> bool:
 
 def _lazily(kernel: Kernel, device: torch.device, rank: int, write: Write) -> Runnable:
     """Compiled code holds for one layout of its inputs, which only the first call shows."""
-    function = write(kernel, device, rank, _functions())
+    function = write(kernel, device, rank, _functions(device.type))
     known: dict[object, Runnable] = {}
 
     def run(rows: int, seed: object, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -112,6 +122,7 @@ def _compile(function: Runnable, inputs: tuple[Tensor, ...]) -> Runnable:
 
 
 @functools.cache
-def _functions() -> dict[str, Callable[..., Any]]:
+def _functions(device_type: str) -> dict[str, Callable[..., Any]]:
     """Inductor looks inside Piper's ops, except the opaque ones."""
-    return {name: f for name, f in IMPLEMENTATIONS.items() if not name.startswith(_OPAQUE)}
+    opaque = _OPAQUE + _OPAQUE_ON_GPU * (device_type == "cuda")
+    return {name: f for name, f in IMPLEMENTATIONS.items() if not name.startswith(opaque)}

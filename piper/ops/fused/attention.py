@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 
 from piper.ops.attending.layout import dense_rows, empty_gradients, empty_results
 from piper.ops.attending.options import Options
-from piper.ops.fused.tiles import Block, Number, Pointer
+from piper.ops.fused.tiles import Block, Number, Pointer, cdiv, power_of_2
 
 MAX_HEAD_SIZE = 256
 # The positions that a program owns and that it visits at a time, its warps and its stages. The
@@ -61,8 +61,8 @@ def _launch(
     constants = {
         "SIZE": size,
         "VALUE_SIZE": value.shape[3],
-        "COLUMNS": max(triton.next_power_of_2(size), 16),
-        "VALUE_COLUMNS": max(triton.next_power_of_2(value.shape[3]), 16),
+        "COLUMNS": max(power_of_2(size), 16),
+        "VALUE_COLUMNS": max(power_of_2(value.shape[3]), 16),
         "SEES_ITSELF": options.sees_itself,
         "DROPOUT": options.dropout,
         "PRECISION": "tf32x3" if query.dtype == torch.float32 else None,
@@ -74,7 +74,7 @@ def _launch(
     for at in range(_too_large.get(case, int(wide)), len(tiles)):
         own, visited, warps, stages = tiles[at]
         try:
-            kernel[triton.cdiv(owned.shape[2], own), owned.shape[1], batch](
+            kernel[cdiv(owned.shape[2], own), owned.shape[1], batch](
                 *strided, *rows, *masks, sizes, options.scale, options.seed_number(),
                 OWN=own, VISITED=visited, num_warps=warps, num_stages=stages, **constants,
             )  # fmt: skip
@@ -172,7 +172,7 @@ def _dropped(
 ) -> Block:  # fmt: skip
     """Philox for each score would outlast the matmuls. So it draws for each query, and the last
     steps of MurmurHash3 mix that with the key's position."""
-    if DROPOUT:
+    if DROPOUT > 0:
         drawn = tl.randint(seed, (tl.program_id(2) * sizes[0] + head) * sizes[2] + query)
         bits = drawn.to(tl.uint32) + key.to(tl.uint32) * 0x9E3779B9
         bits = (bits ^ (bits >> 16)) * 0x85EBCA6B

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from piper.ops.fused.tiles import Number, Pointer, load, matrix, place, tiling
+from piper.ops.fused.tiles import Number, Pointer, load, matrix, place, power_of_2, tiling
 
 _MAX_COLUMNS = 8192
 
@@ -16,7 +16,7 @@ def forward(logits: Tensor, target: Tensor, part: int) -> tuple[Tensor, Tensor]:
     lse, picked = (logits.new_empty(tokens, dtype=torch.float32) for _ in range(2))
     _token_scores[tokens,](
         lse, picked, logits, logits.stride(0), target, target.stride(0), part * vocab, vocab,
-        COLUMNS=min(triton.next_power_of_2(vocab), _MAX_COLUMNS), num_warps=8,
+        COLUMNS=min(power_of_2(vocab), _MAX_COLUMNS), num_warps=8,
     )  # fmt: skip
     return lse, picked
 

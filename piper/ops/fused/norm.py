@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from piper.ops.fused.tiles import Number, Pointer, load, matrix, place, tile
+from piper.ops.fused.tiles import Number, Pointer, cdiv, load, matrix, place, tile
 
 # A program holds whole rows in its registers.
 MAX_WIDTH = 32768
@@ -37,20 +37,20 @@ def backward_weight(grad: Tensor, x: Tensor, rstd: Tensor) -> Tensor:
     """Partial sums are added in a second launch, so that the result is repeatable."""
     grad, x = matrix(grad), matrix(x)
     rows, width = x.shape
-    across = triton.cdiv(width, _SUM_TILE["COLUMNS"])
-    down = min(triton.cdiv(_SUM_PROGRAMS, across), triton.cdiv(rows, _SUM_TILE["ROWS"]))
+    across = cdiv(width, _SUM_TILE["COLUMNS"])
+    down = min(cdiv(_SUM_PROGRAMS, across), cdiv(rows, _SUM_TILE["ROWS"]))
     partial, total = x.new_empty((down, width), dtype=torch.float32), x.new_empty(width)
     _rms_norm_backward_weight[down, across](
         partial, grad, grad.stride(0), x, x.stride(0), rstd.contiguous(), rows, width, **_SUM_TILE
     )
-    _column_sums[1, triton.cdiv(width, 32)](total, partial, down, width, ROWS=128, COLUMNS=32)
+    _column_sums[1, cdiv(width, 32)](total, partial, down, width, ROWS=128, COLUMNS=32)
     return total
 
 
 def _by_rows(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
     rows, columns = tile(x.shape[1], whole_rows=True)
     warps = min(max(columns // 512, 4), 32)
-    return (triton.cdiv(len(x), rows),), {"ROWS": rows, "COLUMNS": columns, "num_warps": warps}
+    return (cdiv(len(x), rows),), {"ROWS": rows, "COLUMNS": columns, "num_warps": warps}
 
 
 def _dense(weight: Tensor | None) -> Tensor | None:

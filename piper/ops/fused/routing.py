@@ -9,7 +9,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from piper.ops.fused.tiles import Number, Pointer, load, matrix, place, tile, tiling
+from piper.ops.fused.tiles import (
+    Number,
+    Pointer,
+    cdiv,
+    load,
+    matrix,
+    place,
+    power_of_2,
+    tile,
+    tiling,
+)
 
 _RUN = 4096
 
@@ -27,7 +37,7 @@ def regroup(counts: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
     order, inverse, totals = (counts.new_empty(size) for size in (rows, rows, experts))
     _regroup[senders, experts](
         order, inverse, totals, counts.contiguous(), rows,
-        CELLS=triton.next_power_of_2(senders * experts), RUN=_RUN // 8,
+        CELLS=power_of_2(senders * experts), RUN=_RUN // 8,
     )  # fmt: skip
     return order, inverse, totals
 
@@ -35,7 +45,7 @@ def regroup(counts: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
 def offsets(counts: Tensor) -> Tensor:
     """Where each expert's rows end."""
     ends = counts.new_empty(counts.shape, dtype=torch.int32)
-    _offsets[1,](ends, counts.contiguous(), len(counts), CELLS=triton.next_power_of_2(len(counts)))
+    _offsets[1,](ends, counts.contiguous(), len(counts), CELLS=power_of_2(len(counts)))
     return ends
 
 
@@ -53,7 +63,7 @@ def gather(x: Tensor, index: Tensor, divisor: int = 1, first: int = 0) -> Tensor
 def sum_by_token(rows: Tensor, order: Tensor, gates: Tensor | None, top_k: int) -> Tensor:
     """The sum of each token's rows, weighted by `gates` if there are any."""
     rows, inverse = matrix(rows), torch.empty_like(order, memory_format=torch.contiguous_format)
-    _invert[triton.cdiv(len(order), _RUN),](inverse, order.contiguous(), len(order), RUN=_RUN)
+    _invert[cdiv(len(order), _RUN),](inverse, order.contiguous(), len(order), RUN=_RUN)
     out = rows.new_empty((len(rows) // top_k, rows.shape[1]))
     grid, sizes = tiling(*out.shape)
     gates = None if gates is None else gates.contiguous()
@@ -67,7 +77,7 @@ def combine_backward(
     grad, rows = matrix(grad), matrix(rows)
     drows, dgates = rows.new_empty(rows.shape), gates.new_empty(gates.shape)
     height, columns = tile(rows.shape[1])
-    _combine_backward[triton.cdiv(len(rows), height),](
+    _combine_backward[cdiv(len(rows), height),](
         drows, dgates, grad, grad.stride(0), rows, rows.stride(0), order.contiguous(),
         gates.contiguous(), *rows.shape, gates.shape[1], ROWS=height, COLUMNS=columns,
     )  # fmt: skip

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from piper.ops.fused.tiles import Number, Pointer, load, matrix, place, tiling
+from piper.ops.fused.tiles import Number, Pointer, cdiv, load, matrix, place, tiling
 
 _RUN = 2048
 
 
 def add(total: Tensor, value: Tensor) -> None:
     """Both are dense, and of one shape."""
-    _accumulate[triton.cdiv(total.numel(), _RUN),](total, value, total.numel(), RUN=_RUN)
+    _accumulate[cdiv(total.numel(), _RUN),](total, value, total.numel(), RUN=_RUN)
 
 
 def add_rows(total: Tensor, grad: Tensor, ids: Tensor, first: int, padding: int) -> None:

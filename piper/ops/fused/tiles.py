@@ -1,28 +1,37 @@
 """How the kernels cut a matrix into tiles, one for each program."""
 
-from typing import Any
+from typing import TypeAlias
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-# Triton reads a kernel's annotations, and would not specialise an argument that says `int`.
-Pointer = Any
-Number = Any
-Block = Any
+# Triton allows only its own types in a kernel's annotations.
+Pointer: TypeAlias = tl.tensor
+Number: TypeAlias = tl.tensor
+Block: TypeAlias = tl.tensor
 
 _TILE_ELEMENTS = 2048
 
 
+# Triton's own forms of these two take ten times as long, and the host calls them at each launch.
+def cdiv(total: int, each: int) -> int:
+    return -(-total // each)
+
+
+def power_of_2(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def matrix(x: Tensor) -> Tensor:
     """`x` as rows with a dense last dimension. It is copied only if its strides allow no view."""
-    rows = x.reshape(-1, x.shape[-1])
+    rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
 def tile(width: int, whole_rows: bool = False) -> tuple[int, int]:
     """The rows and columns of a tile. Narrow rows share one, so that each load is long."""
-    columns = triton.next_power_of_2(width)
+    columns = power_of_2(width)
     if not whole_rows:
         columns = min(columns, _TILE_ELEMENTS // 4)
     return max(_TILE_ELEMENTS // columns, 1), columns
@@ -31,7 +40,7 @@ def tile(width: int, whole_rows: bool = False) -> tuple[int, int]:
 def tiling(rows: int, width: int) -> tuple[tuple[int, int], dict[str, int]]:
     """The grid and the constants for a kernel that calls `place`."""
     height, columns = tile(width)
-    grid = (triton.cdiv(rows, height), triton.cdiv(width, columns))
+    grid = (cdiv(rows, height), cdiv(width, columns))
     return grid, {"ROWS": height, "COLUMNS": columns}
 
 
