@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+# What `torch.cuda._sleep` launches, to delay a stream in a test.
+SLEEP_KERNEL = "spin_kernel"
+
 
 class Call(NamedTuple):
     """`kind` is one of these:
@@ -46,8 +49,9 @@ def position() -> int:
     return os.fstat(driver().stand_in_log()).st_size
 
 
-def since(start: int) -> list[Call]:
-    return _parsed(os.pread(driver().stand_in_log(), position() - start, start).decode())
+def since(start: int, stop: int | None = None) -> list[Call]:
+    size = (position() if stop is None else stop) - start
+    return _parsed(os.pread(driver().stand_in_log(), size, start).decode())
 
 
 @contextlib.contextmanager

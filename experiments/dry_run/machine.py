@@ -6,21 +6,34 @@ from pathlib import Path
 
 from experiments.dry_run.build import LIBRARY, built_folder
 
+_HERE = Path(__file__).parent
+_IMPORTED = f"{_HERE / 'site'}{os.pathsep}{_HERE.parents[1]}"
+
 
 @dataclass(frozen=True)
 class Machine:
-    """`capability` is 90 for H100s or 80 for A100s. Each process writes its log into `logs`."""
+    """`capability` is 90 for H100s or 80 for A100s. Each process writes its log into `logs`.
+
+    A communicator takes `collective_bytes` at its first collective, and `peer_bytes` at its first
+    message with each peer.
+    """
 
     devices: int = 4
     capability: int = 90
     memory_bytes: int = 80 * 2**30
     context_bytes: int = 0
-    communicator_bytes: int = 0
+    collective_bytes: int = 0
+    peer_bytes: int = 0
     logs: Path | None = None
+
+    def card_settings(self) -> dict[str, str]:
+        """The variables that may change while a process runs."""
+        names = ("memory_bytes", "collective_bytes", "peer_bytes")
+        return {f"STAND_IN_{name.upper()}": str(getattr(self, name)) for name in names}
 
     def environment(self) -> dict[str, str]:
         folder = built_folder()
-        paths = {"LD_PRELOAD": folder / LIBRARY, "LD_LIBRARY_PATH": folder}
+        paths = {"LD_PRELOAD": folder / LIBRARY, "LD_LIBRARY_PATH": folder, "PYTHONPATH": _IMPORTED}
         settings = {f"STAND_IN_{k.upper()}": str(v) for k, v in vars(self).items() if v is not None}
         return {
             **os.environ,
@@ -33,5 +46,5 @@ class Machine:
         }
 
 
-def _prepended(variable: str, path: Path) -> str:
+def _prepended(variable: str, path: object) -> str:
     return os.pathsep.join(filter(None, [str(path), os.environ.get(variable)]))

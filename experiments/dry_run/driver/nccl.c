@@ -1,5 +1,5 @@
-/* NCCL. Nothing travels and no rank waits for another. The log has what each operation would read
- * and write, and enough to match it with its peers'. */
+/* NCCL. Nothing travels and no rank waits for another. The log has enough of each operation to
+ * match it with its peers'. */
 #include "stand_in.h"
 
 #include <nccl.h>
@@ -9,19 +9,36 @@ struct ncclComm {
     uint32_t id;
     int rank, size, device;
     size_t bytes;
+    bool connected[1 + MAX_DEVICES]; /* for collectives, and to each peer */
 };
+
+enum { ALL_PEERS = -2, COLLECTIVE = -1 };
+
+typedef void Watcher(const char *name, cudaStream_t stream, const void *source, size_t read_bytes,
+                     void *target, size_t written_bytes);
+static Watcher *watcher;
+
+/* `function` hears of each operation as it is launched. */
+void stand_in_watch_nccl(Watcher *function) { watcher = function; }
+
+/* NCCL allocates its buffers on first use, and not through PyTorch's allocator. */
+static bool connect_to(ncclComm_t comm, int peer) {
+    if (peer == comm->rank || comm->connected[1 + peer]) return true;
+    size_t bytes = setting(peer < 0 ? "STAND_IN_COLLECTIVE_BYTES" : "STAND_IN_PEER_BYTES", 0);
+    if (!charge(comm->device, bytes)) return false;
+    comm->bytes += bytes;
+    return comm->connected[1 + peer] = true;
+}
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     return getrandom(id, sizeof *id, 0) == sizeof *id ? ncclSuccess : ncclSystemError;
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t *made, int size, ncclUniqueId id, int rank) {
-    struct ncclComm comm = {0, rank, size, current_device(), setting("STAND_IN_COMMUNICATOR_BYTES", 0)};
+    struct ncclComm comm = {0, rank, size, current_device()};
     memcpy(&comm.id, &id, sizeof comm.id);
     open_context(comm.device);
-    if (!charge(comm.device, comm.bytes)) return ncclUnhandledCudaError;
-    record("communicator", NULL, "create", "id=%u rank=%d size=%d bytes=%zu", comm.id, rank, size,
-           comm.bytes);
+    record("communicator", NULL, "create", "id=%u rank=%d size=%d", comm.id, rank, size);
     *made = memcpy(malloc(sizeof comm), &comm, sizeof comm);
     return ncclSuccess;
 }
@@ -42,7 +59,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
     return *error = ncclSuccess;
 }
 const char *ncclGetLastError(ncclComm_t comm) {
-    return "The stand-in's card has no room for a communicator: out of memory";
+    return "The stand-in's card has no room for NCCL's buffers: out of memory";
 }
 
 static size_t bytes_of(size_t count, ncclDataType_t type) {
@@ -58,31 +75,35 @@ static ncclResult_t operation(const char *name, ncclComm_t comm, int peer, const
                               size_t read_bytes, void *target, size_t written_bytes,
                               cudaStream_t stream) {
     if (peer >= comm->size) return ncclInvalidArgument;
-    record("nccl", stream, name,
-           "id=%u rank=%d peer=%d source=%zu read_bytes=%zu target=%zu written_bytes=%zu", comm->id,
-           comm->rank, peer, (size_t)source, read_bytes, (size_t)target, written_bytes);
+    bool connected = peer == ALL_PEERS || connect_to(comm, peer);
+    for (int each = 0; peer == ALL_PEERS && each < comm->size; each++)
+        connected &= connect_to(comm, each);
+    if (!connected) return ncclUnhandledCudaError;
+    if (watcher) watcher(name, stream, source, read_bytes, target, written_bytes);
+    record("nccl", stream, name, "id=%u rank=%d size=%d peer=%d bytes=%zu", comm->id, comm->rank,
+           comm->size, peer, read_bytes > written_bytes ? read_bytes : written_bytes);
     return ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void *source, void *target, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
     size_t bytes = bytes_of(count, type);
-    return operation(__func__, comm, -1, source, bytes, target, bytes, stream);
+    return operation(__func__, comm, COLLECTIVE, source, bytes, target, bytes, stream);
 }
 ncclResult_t ncclAllGather(const void *source, void *target, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
     size_t bytes = bytes_of(count, type);
-    return operation(__func__, comm, -1, source, bytes, target, bytes * comm->size, stream);
+    return operation(__func__, comm, COLLECTIVE, source, bytes, target, bytes * comm->size, stream);
 }
 ncclResult_t ncclReduceScatter(const void *source, void *target, size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
     size_t bytes = bytes_of(count, type);
-    return operation(__func__, comm, -1, source, bytes * comm->size, target, bytes, stream);
+    return operation(__func__, comm, COLLECTIVE, source, bytes * comm->size, target, bytes, stream);
 }
 ncclResult_t ncclAlltoAll(const void *source, void *target, size_t count, ncclDataType_t type,
                           ncclComm_t comm, cudaStream_t stream) {
     size_t bytes = bytes_of(count, type) * comm->size;
-    return operation(__func__, comm, -1, source, bytes, target, bytes, stream);
+    return operation(__func__, comm, ALL_PEERS, source, bytes, target, bytes, stream);
 }
 ncclResult_t ncclSend(const void *source, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {

@@ -1,0 +1,71 @@
+"""The workers and models that the checks share, and a program loaded on them."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from experiments.dry_run import watching
+from experiments.subjects import meta_subject
+from piper.ir.plan import Program
+from piper.runtime.launch import Pool
+from piper.runtime.worker import Order, start_workers
+from piper.subject import Subject
+from piper.training import Training
+from piper.weights import Weights
+
+RANKS = 4
+PRESETS = {"dense": "llama3-8b", "moe": "qwen3-30b-a3b"}
+_LAYERS = 4
+
+
+def subject_of(model: str, global_batch: int, **shape: Any) -> Subject:
+    """A few layers of a preset in bf16, at its own widths and sequence length."""
+    return meta_subject(PRESETS[model], global_batch, **{"layers": _LAYERS, **shape})
+
+
+class Bench:
+    """Four workers, each on a GPU of its own. They are replaced if a check ends them."""
+
+    def __init__(self) -> None:
+        self._pool: Pool | None = None
+
+    def pool(self) -> Pool:
+        if self._pool is None or not self._pool.alive:
+            self._pool = start_workers(RANKS, launcher="spawn", device="cuda")
+        return self._pool
+
+    def on_workers(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        return self.pool().call("apply", [(function, *args)] * RANKS)
+
+    @contextlib.contextmanager
+    def loaded(
+        self, subject: Subject, program: Program, settings: Mapping[str, str], **options: Any
+    ) -> Iterator[Training]:
+        """`settings` go to the stand-in. The weights stay blank, since no kernel reads them."""
+        self.on_workers(watching.prepare, settings)
+        options = {"optimizer": torch.optim.AdamW, "clip_norm": 1.0, **options}
+        with mock.patch.object(Weights, "fill"):
+            training = Training(subject, program, self.pool(), **options)
+        with training:
+            yield training
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+
+
+def batch_of(subject: Subject) -> dict[str, Tensor]:
+    tokens = torch.ones(next(iter(subject.form.shapes.values())), dtype=torch.int64)
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def watched_step(training: Training, step: Callable[..., Any]) -> list[Any]:
+    """What `step`, one of those in `watching`, returns on each of the program's devices."""
+    shares, _ = training.shares(batch_of(training.subject), training.plans)
+    results = training.run("apply", [(step, Order(training.steps), share) for share in shares])
+    training.steps += 1
+    return results[: training.program.devices]
