@@ -2,11 +2,23 @@
 
 import math
 from numbers import Real
+from typing import NamedTuple
 
 from piper.errors import InputError
 from profiles.format import Figure, Link, Profile
 
 GIB = 2**30
+
+
+class Room(NamedTuple):
+    """A device's memory: all of it, what tensors cannot have, and what they may fill."""
+
+    total_bytes: int
+    context_bytes: int
+    workspace_bytes: int
+    communicator_bytes: int
+    fragmentation_bytes: int
+    usable_bytes: int
 
 
 class Cluster:
@@ -47,12 +59,16 @@ class Cluster:
 
     @property
     def usable_memory_bytes(self) -> int:
-        """What tensors may fill, once the context and the allocator have had their part."""
+        """What tensors may fill on a device that has no communicators."""
+        return self.room().usable_bytes
+
+    def room(self, communicator_bytes: int = 0) -> Room:
+        """How the memory divides on a device whose communicators hold so much."""
         device = self.profile.device
-        free = max(
-            0.0, self.memory_bytes - device.context_bytes.value - device.workspace_bytes.value
-        )
-        return int(free * (1 - device.allocator_headroom.value))
+        taken = (round(device.context_bytes.value), round(device.workspace_bytes.value))
+        free = max(0, self.memory_bytes - sum(taken) - communicator_bytes)
+        usable = int(free * (1 - device.allocator_headroom.value))
+        return Room(self.memory_bytes, *taken, communicator_bytes, free - usable, usable)
 
     @property
     def inter_node(self) -> Link:

@@ -24,6 +24,8 @@ class Costs:
         self.step_seconds = profile.host.step_seconds.value
         self.communication_slowdown = profile.interference.communication.value
         self.host_computes = profile.device.kind == "cpu"
+        # The factor on matmuls beside an operation that waits for a peer. A CPU's thread sleeps.
+        self.waiting_slowdown = 1.0 if self.host_computes else profile.interference.waiting.value
         # Whether the host waits for the device before each entry of a plan.
         self.synchronous = False
         self.cores = profile.cores
@@ -75,7 +77,7 @@ class FixedCosts(Costs):
     ) -> None:
         super().__init__(cluster)
         self.instruction_seconds = self.communication_launch_seconds = self.step_seconds = 0.0
-        self.communication_slowdown, self.cores = 1.0, None
+        self.communication_slowdown, self.waiting_slowdown, self.cores = 1.0, 1.0, None
         self._seconds, self._hop_seconds = seconds, hop_seconds
 
     def compute(self, instruction: ir.Compute, expert_load: float = 1.0) -> KernelCost:

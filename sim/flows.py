@@ -24,12 +24,22 @@ Demand = tuple[Resource, float]
 
 
 class Activity:
-    """The flows of one kind on a device: its kernels, or its communication."""
+    """The flows of one kind on a device: its kernels, or its communication.
 
-    __slots__ = ("flows",)
+    `waiting` counts the operations that have started but have no peer yet. They cost a rival
+    `waiting_weight` times what a flow does.
+    """
 
-    def __init__(self) -> None:
+    __slots__ = ("flows", "waiting", "waiting_weight")
+
+    def __init__(self, waiting_weight: float = 0.0) -> None:
         self.flows: list[Flow] = []
+        self.waiting, self.waiting_weight = 0, waiting_weight
+
+    def retime(self, now: float) -> None:
+        """Let the flows know that their rivals have changed."""
+        for flow in self.flows:
+            flow._retime(now)
 
 
 class Flow:
@@ -78,6 +88,11 @@ class Flow:
             if resource.demand > stretch + _SLACK:
                 stretch = resource.demand
         for activity in self._rivals:
+            if activity.waiting:
+                weight = activity.waiting_weight
+                return stretch * (
+                    1 + self._penalty * (max(weight, 1) if activity.flows else weight)
+                )
             if activity.flows:
                 return stretch * (1 + self._penalty)
         return stretch

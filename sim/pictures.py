@@ -12,6 +12,7 @@ from piper.report.page import Cell, Columns, Figure, Page, Section, Table, Tile,
 from piper.report.timelines import directives_section, timeline_section
 from piper.report.totals import MOST_ROWS, directives_text, name_cell, seconds_cell
 from piper.report.units import bytes_unit, seconds_unit
+from profiles.capacity import room_text
 from sim.explanation import Explanation, Parts, any_number
 from sim.findings import findings
 from sim.prediction import Prediction
@@ -73,6 +74,7 @@ def sections(explanation: Explanation, suffix: str = "") -> list[Section]:
     plans = dict(zip(titles, explanation.plans, strict=True))
     memory = dict(zip(titles, explanation.memory, strict=True))
     usable = explanation.prediction.usable_memory_bytes
+    rest = room_text(explanation.prediction.room)
     return [
         Section(
             f"Where the step goes{suffix}",
@@ -92,7 +94,12 @@ def sections(explanation: Explanation, suffix: str = "") -> list[Section]:
         ),
         Section(
             f"Memory{suffix}",
-            [Columns([memory_bars("At each device's peak", memory, usable), _alive(explanation)])],
+            [
+                *([f"Tensors may fill {bytes_text(usable)} of a device: {rest}."] if rest else []),
+                Columns(
+                    [memory_bars("At each device's peak", memory, usable), _alive(explanation)]
+                ),
+            ],
         ),
     ]
 

@@ -14,6 +14,7 @@ from piper.schedules.families import build
 from piper.schedules.strategy import Strategy
 from piper.subject import Subject
 from profiles.cluster import Cluster
+from profiles.communicators import room_for
 from sim.costs import Costs
 from sim.step import simulate
 from sim.tasks import Conditions, Exchange, Run, Tasks
@@ -48,7 +49,7 @@ def compile_for_cluster(
         subject.form.samples,
         strategy,
         functools.partial(_pricer, costs, optimizer_states),
-        planner.Limit(cluster.usable_memory_bytes, optimizer_states),
+        planner.Limit(lambda program: room_for(program, cluster).usable_bytes, optimizer_states),
         None if quick else step_seconds,
     )
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from piper.ir.instructions import Purpose
 from piper.ir.plan import Program
 from piper.ir.timeline import Span
+from profiles.cluster import Room
 from sim.memory import Alive, expert_load_limit
 
 
@@ -46,7 +47,8 @@ class Prediction:
     """One simulated step. `plans` has a breakdown for each of the program's plans.
 
     `extrapolated` is the share of all kernel and communication time that lies outside what the
-    profile measured. The plan `fits` if its peak is at most `usable_memory_bytes`.
+    profile measured. The plan `fits` if its peak is at most `usable_memory_bytes`, which depends on
+    its communicators. `room` says where the rest of a device's memory goes.
     """
 
     step_seconds: float
@@ -62,6 +64,7 @@ class Prediction:
     plans: tuple[Breakdown, ...]
     timeline: Timeline | None = field(repr=False)
     program: Program = field(repr=False, compare=False)
+    room: Room = field(repr=False)
 
     @functools.cached_property
     def expert_load_limit(self) -> float | None:

@@ -13,6 +13,7 @@ from piper.ir import instructions as ir
 from piper.ir.memory import ADAM_STATES, peaks_by_entry
 from piper.ir.plan import Program
 from profiles.cluster import Cluster
+from profiles.communicators import room_for
 from profiles.kernels import peak_flops
 from sim.costs import Costs
 from sim.device import Device, Trace
@@ -55,20 +56,22 @@ def simulate(
     computing = sum(size * plan.compute_seconds for size, plan in zip(sizes, plans, strict=True))
     rate = 1 / seconds if seconds else math.inf
     peak = max(plan.peak_memory_bytes for plan in plans)
+    room = room_for(program, cluster)
     return Prediction(
         step_seconds=seconds,
         samples_per_second=program.global_batch * rate,
         mfu=program.model_flops * rate / (program.devices * _peak_flops(program, cluster)),
         bubble=max(0.0, 1 - computing * rate / program.devices) if seconds else 0.0,
         peak_memory_bytes=peak,
-        usable_memory_bytes=cluster.usable_memory_bytes,
-        fits=peak <= cluster.usable_memory_bytes,
+        usable_memory_bytes=room.usable_bytes,
+        fits=peak <= room.usable_bytes,
         extrapolated=_extrapolated_share(devices, sizes),
         expert_load=expert_load,
         optimizer_states=optimizer_states,
         plans=plans,
         timeline=timeline_of(program, devices, peaks, conditions) if timeline else None,
         program=program,
+        room=room,
     )
 
 
@@ -135,7 +138,7 @@ def _run(
 ) -> list[Device]:
     env, costs = simpy.Environment(), conditions.costs
     computing = [Activity() for _ in program.plans]
-    communicating = [Activity() for _ in program.plans]
+    communicating = [Activity(_waiting_weight(costs)) for _ in program.plans]
     penalty = costs.communication_slowdown - 1
     channels = {
         channel: Rendezvous(env, channel.plans, communicating, computing, penalty)
@@ -155,6 +158,12 @@ def _run(
     if stuck := [f"  {reason}" for device in devices if (reason := device.stuck_at())]:
         raise RunError("\n".join(["The simulated plans deadlock:", *stuck]))
     return devices
+
+
+def _waiting_weight(costs: Costs) -> float:
+    """What a kernel loses beside a waiting operation, as a multiple of its loss beside data."""
+    moving = costs.cluster.profile.interference.matmul.value - 1
+    return (costs.waiting_slowdown - 1) / moving if moving else 0.0
 
 
 def _breakdown(device: Device, seconds: float, conditions: Conditions, peak: int) -> Breakdown:

@@ -86,6 +86,8 @@ class Rendezvous:
         self._env, self._penalty = env, penalty
         self._own = [communicating[plan] for plan in plans]
         self._rivals = [computing[plan] for plan in plans]
+        self._communicating, self._computing = communicating, computing
+        self._spins = any(activity.waiting_weight for activity in self._own)
         self._arrived: dict[int, deque[Operation]] = {plan: deque() for plan in plans}
 
     def join(self, last: Operation) -> None:
@@ -93,8 +95,13 @@ class Rendezvous:
         if len(self._arrived) > 1:
             self._arrived[last.place[0]].append(last)
             if not all(self._arrived.values()):
+                if self._spins:
+                    self._count_waiting(last, 1)
                 return
             members = [queue.popleft() for queue in self._arrived.values()]
+            for member in members if self._spins else ():
+                if member is not last:
+                    self._count_waiting(member, -1)
         now, task = self._env.now, last.task
         for member in members:
             member.matched, member.cause, member.stream.moving = now, last.cause, True
@@ -120,6 +127,12 @@ class Rendezvous:
         else:
             # Through the event queue, or a long line of free operations would recurse.
             self._env.timeout(0).callbacks.append(deliver)
+
+    def _count_waiting(self, operation: Operation, change: int) -> None:
+        """NCCL's kernel holds its SMs from its start, whether or not its peer has come."""
+        plan = operation.place[0]
+        self._communicating[plan].waiting += change
+        self._computing[plan].retime(self._env.now)
 
     def _wire_delay(self, members: list[Operation]) -> float:
         """What is left of a message's latency, which counts from the start of its send."""

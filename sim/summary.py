@@ -11,6 +11,7 @@ from rich.text import Text
 from piper.commands.output import bytes_text, console, facts, rates_text, seconds_text
 from piper.report.diagram import MOST_ROWS, diagram, some_plans
 from piper.report.kinds import COMPUTE_KINDS
+from profiles.capacity import room_text
 from sim import findings
 from sim.explanation import Explanation
 
@@ -29,6 +30,8 @@ def summary_data(explanation: Explanation, tokens_per_step: int | None) -> dict[
         "peak_memory_bytes": prediction.peak_memory_bytes,
         "usable_memory_bytes": prediction.usable_memory_bytes,
         "fits": prediction.fits,
+        "room": prediction.room._asdict(),
+        "communicators": max(len(plan.uses) for plan in prediction.program.plans),
         "extrapolated": prediction.extrapolated,
         "expert_load_limit": prediction.expert_load_limit,
         "devices": prediction.program.devices,
@@ -51,6 +54,7 @@ def summary(
         "MFU": f"{prediction.mfu:.1%}",
         "bubble": f"{prediction.bubble:.1%}",
         "peak memory": f"{bytes_text(peak)} of {bytes_text(usable)} usable: {verdict}",
+        "usable": room_text(prediction.room),
         "experts": findings.experts_text(prediction),
         "extrapolated": f"{prediction.extrapolated:.0%} of the work is outside the profile's data",
     }

@@ -6,6 +6,9 @@ from dataclasses import replace
 
 from piper.commands.output import bytes_text
 from piper.errors import InputError
+from profiles.capacity import room_text
+from profiles.cluster import Room
+from profiles.communicators import room_for
 from tune.bounds import StateBound
 from tune.diagnosis import valid_space
 from tune.estimates import Estimator
@@ -24,27 +27,29 @@ _MOST_DOUBLINGS = 8
 
 
 def explain_no_fit(problem: Problem, trials: Sequence[Trial]) -> str:
-    nearest = min(trials, key=lambda trial: trial.peak_memory_bytes or math.inf)
-    peak, usable = nearest.peak_memory_bytes or 0, problem.cluster.usable_memory_bytes
+    nearest = min((t for t in trials if t.peak_memory_bytes), key=lambda t: t.excess_bytes)
+    room = room_for(Evaluator(problem).program(nearest.strategy), problem.cluster)
+    peak, usable, rest = nearest.peak_memory_bytes or 0, room.usable_bytes, room_text(room)
     lines = [
         f"No strategy tried fits in memory. The nearest is {describe(nearest.strategy)}.",
         f"It needs {bytes_text(peak)} a device (simulated): {bytes_text(peak - usable)} more than "
         f"the {bytes_text(usable)} usable.",
+        *([f"Usable are {rest}."] if rest else []),
         "What would make it fit:",
-        *(f"  - {mend}" for mend in _mends(problem, peak)),
+        *(f"  - {mend}" for mend in _mends(problem, peak, room)),
     ]
     return "\n".join(lines)
 
 
-def _mends(problem: Problem, peak_bytes: int) -> Iterator[str]:
+def _mends(problem: Problem, peak_bytes: int, room: Room) -> Iterator[str]:
     """A mend that names a strategy has been compiled, and fits."""
     if "directives" in problem.given:
         yield "ZeRO, recomputation or more microbatches in the directive file"
     else:
         yield from _freeing(problem)
         yield _more_devices(problem)
-    device = problem.cluster.profile.device
-    needed = peak_bytes / (1 - device.allocator_headroom.value) + device.context_bytes.value
+    needed = peak_bytes / (1 - problem.cluster.profile.device.allocator_headroom.value)
+    needed += room.context_bytes + room.workspace_bytes + room.communicator_bytes
     yield f"larger devices: memory_gib = {math.ceil(needed / 2**30 * 100) / 100:g} is enough"
 
 
@@ -108,6 +113,6 @@ def _fitting(problem: Problem) -> str | None:
         return None
     strategy = estimator.strategy(points[0])
     seen = Evaluator(problem).inspect(strategy)
-    if isinstance(seen, Sighting) and seen.peak_memory_bytes <= usable:
+    if isinstance(seen, Sighting) and seen.fits:
         return f"{describe(strategy)} needs {bytes_text(seen.peak_memory_bytes)}"
     return None

@@ -119,6 +119,8 @@ class Bench:
         seen = evaluator.inspect(strategy)
         if isinstance(seen, Refusal):
             return Trial(point, strategy, seen.outcome, reason=seen.reason)
+        if not seen.fits:
+            return Trial(point, strategy, "too large", *seen)
         if outcome := bar.rules_out(seen.least_seconds, seen.peak_memory_bytes):
             return Trial(point, strategy, outcome, *seen)
         predicted = self._predicted(seen.fingerprint, strategy, evaluator)

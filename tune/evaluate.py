@@ -9,6 +9,7 @@ from piper.ir.memory import peak_bytes
 from piper.ir.plan import Program
 from piper.schedules.strategy import Strategy
 from profiles import Cluster
+from profiles.communicators import room_for
 from sim import Prediction, lower_bound_seconds, simulate
 from sim.planning import compile_for_cluster
 from tune.candidates import Predicted
@@ -27,6 +28,11 @@ class Sighting(NamedTuple):
     peak_memory_bytes: int
     least_seconds: float
     entries: int
+    usable_memory_bytes: int
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_memory_bytes <= self.usable_memory_bytes
 
 
 class Refusal(NamedTuple):
@@ -66,12 +72,12 @@ class Evaluator:
         except PlanError as error:
             return Refusal("faulty", f"{strategy.as_dict()}: {error}")
         problem, least = self._problem, 0.0
-        peak = self.peak_memory_bytes(program)
-        if peak <= problem.cluster.usable_memory_bytes and not self._pricing:
+        peak, usable = self.peak_memory_bytes(program), self.usable_memory_bytes(program)
+        if peak <= usable and not self._pricing:
             states = problem.optimizer_states
             least = lower_bound_seconds(program, problem.cluster, optimizer_states=states)
         entries = sum(len(plan.entries) for plan in program.plans)
-        return Sighting(fingerprint(program), peak, least, entries)
+        return Sighting(fingerprint(program), peak, least, entries, usable)
 
     def predict(self, strategy: Strategy) -> Predicted:
         return Predicted.of(self.prediction(strategy))
@@ -86,10 +92,12 @@ class Evaluator:
 
     def cluster_for(self, program: Program) -> Cluster:
         """To time the kernels of a plan that does not fit is useless, and may run out of memory."""
-        cluster = self._problem.cluster
-        if self._pricing and self.peak_memory_bytes(program) <= cluster.usable_memory_bytes:
+        if self._pricing and self.peak_memory_bytes(program) <= self.usable_memory_bytes(program):
             return self._pricing(program)
-        return cluster
+        return self._problem.cluster
+
+    def usable_memory_bytes(self, program: Program) -> int:
+        return room_for(program, self._problem.cluster).usable_bytes
 
     def peak_memory_bytes(self, program: Program) -> int:
         states = self._problem.optimizer_states

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tune.bounds import Bounds
 from tune.estimates import Estimator
@@ -92,6 +93,11 @@ class Proposer:
     def _might_fit(self, point: Point) -> bool:
         return bool(self._estimator(point)) and self._bounds.peak_memory_bytes(point) <= self._limit
 
+    def _room(self, points: Sequence[Point]) -> NDArray[np.float64]:
+        """The logarithm of the bytes that each point's communicators should leave to tensors."""
+        usable = [e.usable_memory_bytes if e else math.inf for e in map(self._estimator, points)]
+        return np.array([_log(min(nbytes, self._limit)) for nbytes in usable])
+
     def _wasteful(self, point: Point) -> bool:
         """To recompute only costs time, but noise in timed kernels can make it look like a gain."""
         mode = point.get("recompute", "none")
@@ -106,7 +112,7 @@ class Proposer:
         def may_fit(points: Iterable[Point]) -> bool:
             points = [p for p in points if key_of(p) not in seen and self._might_fit(p)]
             belief = surrogate.believe(points)
-            return bool((belief.memory - 2 * belief.memory_error <= _log(self._limit)).any())
+            return bool((belief.memory - 2 * belief.memory_error <= self._room(points)).any())
 
         return may_fit(self._starts) or may_fit(
             point
@@ -120,7 +126,7 @@ class Proposer:
         neighbours = Neighbours(self._whole)
         pool = [*lean, *(other for point in lean for other in neighbours.of(point))]
         pool = [point for point in pool if self._estimator(point)]
-        memory = surrogate.believe(pool).memory.round(6)
+        memory = (surrogate.believe(pool).memory - self._room(pool)).round(6)
         least = sorted(range(len(pool)), key=lambda at: memory[at])[:_TRIES_WITHOUT_HOPE]
         return next((pool[at] for at in least if key_of(pool[at]) not in seen), None)
 
@@ -139,7 +145,8 @@ class Proposer:
         def score(points: Sequence[Point]) -> list[float]:
             belief = surrogate.believe(points)
             hope = _HOPE.get(kind, 1.0) * draws.uniform(0.75, 1.25, len(points))
-            misfit = np.logaddexp(0, 1.7 * (belief.memory - _log(limit)) / belief.memory_error)
+            excess = belief.memory - np.minimum(self._room(points), _log(limit))
+            misfit = np.logaddexp(0, 1.7 * excess / belief.memory_error)
             entries = np.array([e.entries for e in map(self._estimator, points) if e])
             scores = belief.seconds - hope * belief.seconds_error + _MISFIT * misfit
             # Rounding keeps the order from depending on how a machine sums.
@@ -168,7 +175,7 @@ class Proposer:
     def _pool(self, kind: str, trials: Sequence[Trial], number: int) -> list[Point]:
         if kind == "sampled":
             seed = (self._seed * 1_000_003 + number) % 2**32
-            return sampled(self._space, trials, self._limit, seed, _SAMPLES)
+            return sampled(self._space, trials, seed, _SAMPLES)
         centres = _fastest(trials)
         rivals = list({layout_of(point): point for point in reversed(centres)}.values())
         rivals.sort(key=centres.index)

@@ -11,9 +11,7 @@ from tune.space import Point, Space
 from tune.trials import Trial
 
 
-def sampled(
-    space: Space, trials: Sequence[Trial], usable_bytes: int, seed: int, count: int
-) -> list[Point]:
+def sampled(space: Space, trials: Sequence[Trial], seed: int, count: int) -> list[Point]:
     """Up to `count` valid points, which depend on `trials` and `seed` alone."""
     axes = [axis for axis in space.axes if len(axis.choices) > 1]
     # Choices go by position, so that the sampler knows which of the ordered ones are close.
@@ -24,18 +22,18 @@ def sampled(
         for axis in axes
     }
 
-    def frozen(trial: Trial, peak_bytes: int) -> FrozenTrial:
+    def frozen(trial: Trial) -> FrozenTrial:
         return create_trial(
             params={axis.name: axis.choices.index(trial.point[axis.name]) for axis in axes},
             distributions=distributions,
             value=trial.predicted.step_seconds if trial.predicted else math.inf,
-            constraints={"memory": float(peak_bytes - usable_bytes)},
+            constraints={"memory": float(trial.excess_bytes)},
         )
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=1, multivariate=True)
     study = optuna.create_study(sampler=sampler, direction="minimize")
-    study.add_trials(frozen(t, t.peak_memory_bytes) for t in trials if t.peak_memory_bytes)
+    study.add_trials(frozen(t) for t in trials if t.peak_memory_bytes)
     wishes: list[dict[str, Hashable]] = []
     for _ in range(count):
         positions = study.ask(distributions).params

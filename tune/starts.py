@@ -32,10 +32,9 @@ def expert_starts(
         wishes: list[Any] = [{"samples": size} for size in _sizes(space)]
         wishes += space.points(depth=_DEGREES)
         return _distinct([*filter(None, map(space.nearest, wishes))])
-    limit = problem.cluster.usable_memory_bytes
 
     def doubt(point: Point) -> float:
-        return _doubt(estimator(point), limit)
+        return _doubt(estimator(point))
 
     ladders = [
         list(_ladder(problem, space.pinned(layout), dict(layout), estimator))
@@ -47,7 +46,7 @@ def expert_starts(
 
 
 def leanest(problem: Problem, space: Space, estimator: Estimator) -> list[Point]:
-    """Everything sharded and recomputed in each layout, from the least memory up."""
+    """Everything sharded and recomputed in each layout, from the most memory to spare down."""
     points = []
     for layout in space.points(depth=_DEGREES):
         *_, wish = _recipes(problem, space, dict(layout))
@@ -57,7 +56,7 @@ def leanest(problem: Problem, space: Space, estimator: Estimator) -> list[Point]
             if point and estimator(point):
                 points.append(point)
                 break
-    return sorted(points, key=lambda point: (estimator(point) or Estimate(0, 0)).peak_memory_bytes)
+    return sorted(points, key=lambda point: (estimator(point) or Estimate(0, 0)).excess_bytes)
 
 
 def _ladder(problem: Problem, space: Space, layout: Wish, estimator: Estimator) -> Iterator[Point]:
@@ -69,7 +68,7 @@ def _ladder(problem: Problem, space: Space, layout: Wish, estimator: Estimator) 
             point = space.nearest({**layout, "samples": max(_sizes(space))})
         if point and (estimate := estimator(point)):
             yield point
-            if estimate.peak_memory_bytes <= problem.cluster.usable_memory_bytes:
+            if estimate.peak_memory_bytes <= estimate.usable_memory_bytes:
                 return
 
 
@@ -107,10 +106,10 @@ def _descent(start: Point, neighbours: Neighbours, doubt: Callable[[Point], floa
     return path
 
 
-def _doubt(estimate: Estimate | None, limit_bytes: int) -> float:
+def _doubt(estimate: Estimate | None) -> float:
     if estimate is None:
         return math.inf
-    excess = math.log(estimate.peak_memory_bytes / max(limit_bytes, 1))
+    excess = math.log(estimate.peak_memory_bytes / max(estimate.usable_memory_bytes, 1))
     return math.log(estimate.step_seconds) + (0.02 + 2 * excess if excess > 0 else 0)
 
 

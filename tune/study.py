@@ -16,6 +16,7 @@ from piper.errors import RunError
 from piper.ir.graph import bind_samples
 from piper.ir.kernel import Kernel
 from piper.schedules.strategy import Strategy
+from profiles import Profile
 from tune.candidates import Predicted
 from tune.problem import Problem
 from tune.space import Space
@@ -23,6 +24,12 @@ from tune.trials import Trial
 from tune.wording import describe
 
 VERSION = 1
+# What profiles have gained since studies of this version were first stored.
+_LATER_FIGURES = (
+    ("device", "workspace_bytes"),
+    ("network", "communicator"),
+    ("interference", "waiting"),
+)
 
 
 def identity(problem: Problem, space: Space, name: str, seed: int) -> dict[str, Any]:
@@ -48,7 +55,7 @@ def identity(problem: Problem, space: Space, name: str, seed: int) -> dict[str, 
         key: list(map(_label, some)) for key, some in problem.given.items() if key not in choices
     }
     total_flops = sum(flops[chunk.graph] for chunk in model.chunks)
-    hardware = profile.device.name if problem.measured else profile.model_dump(mode="json")
+    hardware = profile.device.name if problem.measured else _figures(profile)
     return {
         "version": VERSION,
         "model": f"{Path(name).name} {_digest([weights, trained, total_flops])}",
@@ -60,6 +67,16 @@ def identity(problem: Problem, space: Space, name: str, seed: int) -> dict[str, 
         "choices": _digest([choices, given, sorted(problem.given)]),
         "seed": seed,
     }
+
+
+def _figures(profile: Profile) -> dict[str, Any]:
+    """A profile that gives none of the later figures keeps the identity that it had before them."""
+    figures = profile.model_dump(mode="json")
+    given = profile.model_dump(mode="json", exclude_defaults=True)
+    for section, key in _LATER_FIGURES:
+        if key not in given.get(section, ()):
+            del figures[section][key]
+    return figures
 
 
 class Record:
@@ -118,14 +135,13 @@ class Record:
         del fields["point"]
         fields["strategy"] = trial.strategy.as_dict()
         fields["predicted"] = trial.predicted and dataclasses.asdict(trial.predicted)
-        excess = (trial.peak_memory_bytes or 0) - self._problem.cluster.usable_memory_bytes
         frozen = create_trial(
             state=TrialState.COMPLETE if trial.predicted else TrialState.PRUNED,
             value=trial.predicted.step_seconds if trial.predicted else None,
             params={axis.name: _label(trial.point[axis.name]) for axis in self._axes},
             distributions=self._distributions,
             user_attrs={"summary": describe(trial.strategy), **fields},
-            constraints={"memory_gib": excess / 2**30},
+            constraints={"memory_gib": trial.excess_bytes / 2**30},
         )
         try:
             self.study.add_trial(frozen)
@@ -145,7 +161,10 @@ class Record:
         for axis in self._axes:
             labels = [_label(choice) for choice in axis.choices]
             point[axis.name] = axis.choices[labels.index(frozen.params[axis.name])]
-        fields = {f.name: frozen.user_attrs[f.name] for f in dataclasses.fields(Trial)[1:]}
+        # Earlier releases gave every plan the same memory, and so did not store it.
+        stored = {"usable_memory_bytes": self._problem.cluster.usable_memory_bytes}
+        stored |= frozen.user_attrs
+        fields = {f.name: stored[f.name] for f in dataclasses.fields(Trial)[1:]}
         # The file may lie elsewhere on this machine.
         fields["strategy"] = Strategy(
             **fields["strategy"] | {"directives": point.get("directives")}

@@ -27,8 +27,14 @@ class Trial:
     peak_memory_bytes: int | None = None
     least_seconds: float = 0.0
     entries: int = 0
+    usable_memory_bytes: int | None = None
     predicted: Predicted | None = None
     reason: str = ""
+
+    @property
+    def excess_bytes(self) -> int:
+        """By how much its plans miss the memory that their communicators leave them."""
+        return (self.peak_memory_bytes or 0) - (self.usable_memory_bytes or 0)
 
 
 def candidates_of(trials: Sequence[Trial]) -> tuple[Candidate, ...]:
@@ -43,7 +49,10 @@ def candidates_of(trials: Sequence[Trial]) -> tuple[Candidate, ...]:
 @dataclass(frozen=True)
 class Bar:
     """What a plan must clear to be worth a simulation: it must fit, and either have a chance of
-    the shortlist or of a place on the frontier. `rivals` are pairs of seconds and bytes."""
+    the shortlist or of a place on the frontier. `rivals` are pairs of seconds and bytes.
+
+    `usable_bytes` is the most that any plan has, before its communicators take their part.
+    """
 
     usable_bytes: int
     shortlist_seconds: float = math.inf

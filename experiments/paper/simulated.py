@@ -15,6 +15,7 @@ from piper.ir.memory import peak_bytes
 from piper.ir.plan import Program
 from piper.programs import program_of
 from profiles import Cluster, load_profile
+from profiles.communicators import room_for
 from sim import simulate
 from sim.planning import balanced_stages, compile_for_cluster
 
@@ -51,8 +52,9 @@ class Simulator(Bench):
         return [self._step(case, timeline) for case in cases]
 
     def spare_bytes(self, case: Case, samples: int) -> float:
-        plans = self._program(case, samples).plans
-        return self._cluster(case.setting).usable_memory_bytes - max(map(peak_bytes, plans))
+        program = self._program(case, samples)
+        usable = room_for(program, self._cluster(case.setting)).usable_bytes
+        return usable - max(map(peak_bytes, program.plans))
 
     def _step(self, case: Case, timeline: bool) -> Step:
         """A plan that does not fit has no speed."""

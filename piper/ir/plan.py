@@ -1,11 +1,14 @@
 """Plans: all that each device does in one training step."""
 
+import functools
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from piper.ir.bucket import Bucket
 from piper.ir.buffer import Buffer, Channel, View
 from piper.ir.instructions import Block, Instruction
+from piper.ir.traffic import Use, uses_of
 
 # An instruction and the microbatch it runs for; None for work that belongs to the whole step.
 Entry = tuple[Instruction, int | None]
@@ -32,6 +35,11 @@ class Plan:
     microbatches: tuple[int, ...]
     loss: View
     squares: View
+
+    @functools.cached_property
+    def uses(self) -> dict[Channel, Use]:
+        """The channels that the plan communicates on. A device has a communicator for each."""
+        return uses_of(map(operator.itemgetter(0), self.entries))
 
     def flat(self) -> Iterator[Entry]:
         """The entries, with blocks written out."""

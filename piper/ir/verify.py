@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from piper.errors import PlanError
 from piper.ir import instructions as ir
-from piper.ir.buffer import Buffer
+from piper.ir.buffer import Buffer, Channel
 from piper.ir.effects import Effects, effects_of
 from piper.ir.listing import describe
 from piper.ir.plan import Plan
@@ -83,6 +83,7 @@ class _Memory:
         self._running: dict[str, deque[_Shared]] = defaultdict(deque)
         self._unfinished: set[_Shared] = set()
         self._dispatched: set[_Shared] = set()
+        self._latest: dict[Channel, _Shared] = {}
         # For each scope, the buffers that running operations hold: (operation, whether it writes).
         self._held: dict[int | None, dict[Buffer, list[tuple[_Shared, bool]]]] = defaultdict(dict)
         self._bound: set[tuple[object, int | None]] = set()
@@ -114,6 +115,7 @@ class _Memory:
         if isinstance(instruction, ir.Communication):
             stream = instruction.stream
             self._dispatched.add((instruction, microbatch))
+            self._take_channel((instruction, microbatch))
             routing = instruction.routing if isinstance(instruction, ir.Collective) else None
             if routing and (routing, microbatch) not in self._bound:
                 raise PlanError(f"the host has not waited for the sizes of {routing.name}")
@@ -124,6 +126,14 @@ class _Memory:
             self._apply(own, microbatch, stream)
         if isinstance(instruction, ir.Communication) and stream != ir.COMPUTE_STREAM:
             self._start((instruction, microbatch))
+
+    def _take_channel(self, operation: _Shared) -> None:
+        """Streams may share a channel, but only in turn: its operations are matched in order."""
+        channel, stream = operation[0].channel, operation[0].stream
+        latest = self._latest.get(channel)
+        if latest and latest[0].stream != stream and latest in self._unfinished:
+            raise PlanError(f"its channel needs a wait for {describe(*latest)}")
+        self._latest[channel] = operation
 
     def _check_filled(self, instruction: ir.Instruction, shared: Effects) -> None:
         if isinstance(instruction, ir.Zero):

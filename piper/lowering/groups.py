@@ -137,8 +137,10 @@ class Groups:
         return self.channels[key]
 
     def world(self, stream: str) -> Channel:
+        """Among all devices, for use while no other channel is busy. So any such channel serves."""
         if len(self.devices) == 1:
-            return self.within(0, Axis(self.size), stream)
+            whole = (channel for channel in self.channels.values() if channel.size == self.size)
+            return next(whole, None) or self.within(0, Axis(self.size), stream)
         key = ("world", stream)
         if key not in self.channels:
             everyone = np.arange(len(self._homes))[None]

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from piper.capture.kernels import kernels_of
 from piper.errors import InputError
-from piper.ir import instructions as ir
 from piper.ir.dag import Dag
 from piper.ir.graph import bind_samples
 from piper.ir.model import Model
@@ -71,7 +70,7 @@ def lower(
         _plan(items, group, stores[group], groups, trains)
         for group, items in enumerate(sequences(jobs, groups, pass_of))
     )
-    used = {c.channel for plan in plans for c in _communications(plan)}
+    used = {channel for plan in plans for channel in plan.uses}
     channels = tuple(channel for channel in groups.channels.values() if channel in used)
     flops = _flops_per_sample(model) * global_batch
     return Program(plans, channels, replicas, tp, dag.microbatches, samples, flops, directives)
@@ -119,12 +118,6 @@ def _plan(items: list[Item], group: int, store: Store, groups: Groups, trains: b
         loss=store.loss,
         squares=store.squares,
     )
-
-
-def _communications(plan: Plan) -> list[ir.Communication]:
-    distinct = {instruction for instruction, _ in plan.entries}
-    inner = [i for block in distinct if isinstance(block, ir.Block) for i in block.instructions]
-    return [i for i in (*distinct, *inner) if isinstance(i, ir.Communication)]
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,11 +1,16 @@
 """Each group's work in dispatch order: its jobs, and the messages between them.
 
-A message is launched, at both of its ends, at the time when its data is ready. Every plan is thus
-a projection of one global order, which is what NCCL needs to be free of deadlocks.
+A send is launched when its data is ready, and its receive at the boundary between the receiver's
+layers that is nearest to that time. On a GPU, whichever end comes first holds SMs until the other
+comes, and slows the kernels beside it.
+
+Both ends launch their messages in the order in which the data gets ready. Every plan is thus a
+projection of one global order, which is what NCCL needs to be free of deadlocks.
 """
 
 import heapq
 import itertools
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,6 +30,10 @@ class _Message(NamedTuple):
     received: Unit
 
 
+# When a message's data is ready, and its receive.
+_Due = tuple[int, Item]
+
+
 def sequences(jobs: list[Job], groups: Groups, pass_of: Callable[[Task], Pass]) -> list[list[Item]]:
     ends = {task: job.end for job in jobs for task in job.tasks}
     # A bucket's collective starts inside the last task that adds to its gradients.
@@ -37,11 +46,15 @@ def sequences(jobs: list[Job], groups: Groups, pass_of: Callable[[Task], Pass]) 
     }
     items: list[list[Item]] = [[] for _ in groups.devices]
     sending: list[list[tuple[int, int, Item]]] = [[] for _ in groups.devices]
+    receiving: list[deque[_Due]] = [deque() for _ in groups.devices]
     arrivals: dict[Task, list[Item]] = {}
     messages: dict[object, _Message] = {}
     serial = itertools.count()
     for job in jobs:
-        own, unfinished = items[job.tasks[0].group], sending[job.tasks[0].group]
+        group = job.tasks[0].group
+        own, unfinished, due = items[group], sending[group], receiving[group]
+        while due and due[0][0] <= job.start:
+            own.append(due.popleft()[1])
         while unfinished and unfinished[0][0] <= job.start:
             own.append(heapq.heappop(unfinished)[2])
         runs = []
@@ -51,7 +64,8 @@ def sequences(jobs: list[Job], groups: Groups, pass_of: Callable[[Task], Pass]) 
             runs.append(
                 [*arrivals.pop(task, ()), *[Item(unit, task.microbatch, task) for unit in units]]
             )
-        own.extend(runs[0] if len(runs) == 1 else interleaved(runs))
+        run = runs[0] if len(runs) == 1 else list(interleaved(runs))
+        own.extend(_with_receives(job, run, due, pass_of) if due else run)
         for task in job.tasks:
             for edge, receiver in task.sends:
                 key = (
@@ -67,13 +81,37 @@ def sequences(jobs: list[Job], groups: Groups, pass_of: Callable[[Task], Pass]) 
                     Item(unit, task.microbatch) for unit in messages[key]
                 )
                 own.append(send)
-                items[receiver.group].append(receive)
+                receiving[receiver.group].append((job.end, receive))
                 arrivals.setdefault(receiver, []).append(received)
                 # By the time its receiver is done with it, waiting for a send costs nothing.
                 heapq.heappush(unfinished, (ends[receiver], next(serial), sent))
     for own, unfinished in zip(items, sending, strict=True):
         own.extend(item for *_, item in sorted(unfinished))
     return items
+
+
+def _with_receives(
+    job: Job, run: list[Item], due: deque[_Due], pass_of: Callable[[Task], Pass]
+) -> list[Item]:
+    """The items of `job`, and among them all of `due`, whose data gets ready while it runs."""
+    total, spent = sum([item.unit.cost for item in run]), 0
+    merged, rest = [], deque(run)
+    while due:
+        ready, receive = due.popleft()
+        goal = total * (ready - job.start) // (job.end - job.start)
+        while rest and spent + rest[0].unit.cost <= goal:
+            spent += rest[0].unit.cost
+            merged.append(rest.popleft())
+        if rest and goal > spent and (task := rest[0].task):
+            unit, microbatch, _ = rest.popleft()
+            before, after = pass_of(task).cut_near(unit, goal - spent)
+            if before:
+                spent += before.cost
+                merged.append(Item(before, microbatch, task))
+            if after:
+                rest.appendleft(Item(after, microbatch, task))
+        merged.append(receive)
+    return [*merged, *rest]
 
 
 def _message(edge: Edge, sender: Task, receiver: Task, groups: Groups) -> _Message:

@@ -108,7 +108,9 @@ class StateTraffic:
     ) -> ir.Collective:
         gathers = kind == "all_gather"
         stream = holding.rules.gather_stream if gathers else holding.rules.reduce_stream
-        channel = self._groups.replicas(self._group, holding.axis, stream)
+        # Below ZeRO-3, weights are gathered after the last reduction, and can use its channel.
+        owner = stream if holding.gathers else holding.rules.reduce_stream
+        channel = self._groups.replicas(self._group, holding.axis, owner)
         if not (channel and source and target):
             raise PlanError(f"{holding.bucket.name} has nothing to {kind}")
         return ir.Collective(

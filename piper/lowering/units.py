@@ -1,5 +1,6 @@
 """Units: the pieces of a pass between which a plan may put other work."""
 
+import bisect
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
@@ -24,7 +25,7 @@ _FIRST_KERNEL_SHARE = 1 / 3
 class Unit:
     """It uses the weights of the buckets in `reads`, and adds to the gradients of `sums`.
 
-    It `opens` if it ends the first few small kernels after a wait.
+    It `opens` if it ends the first few small kernels after a wait. `span` is its part of its pass.
     """
 
     instructions: tuple[ir.Instruction, ...]
@@ -32,6 +33,8 @@ class Unit:
     reads: tuple[Holding, ...] = ()
     sums: tuple[Holding, ...] = ()
     opens: bool = False
+    span: range = range(0)
+    cost: int = 0
 
 
 class Item(NamedTuple):
@@ -46,13 +49,16 @@ class Pass:
     def __init__(self, body: Body, owners: Mapping[Buffer, Holding]) -> None:
         self._body, self._owners = body, owners
         computes = [i for i in body if isinstance(i, ir.Compute)]
-        self.cost = 1 + sum(_cost(compute.kernel, compute.rows()) for compute in computes)
+        # The cost of all that comes before each position.
+        self._spent = [*itertools.accumulate(map(_cost_of, body), initial=0)]
+        self.cost = 1 + self._spent[-1]
         self.waits = any(isinstance(instruction, ir.Wait) for instruction in body)
         self._buckets = {c: [o.buffer for o in c.inputs if o.buffer in owners] for c in computes}
         touched = dict.fromkeys(itertools.chain.from_iterable(self._buckets.values()))
         self.sums = [owners[b] for b in touched if b is owners[b].bucket.gradients]
         self.moves_state = any(owners[b].gathers or owners[b].scatters for b in touched)
         self._units: dict[tuple[bool, bool], list[Unit]] = {}
+        self._pieces: dict[tuple[int, int, bool], Unit] = {}
 
     def units(self, by_bucket: bool, interleaved: bool) -> list[Unit]:
         if (by_bucket, interleaved) not in self._units:
@@ -61,10 +67,32 @@ class Pass:
             cuts.update(openings, self._positions(ir.HostWait) if interleaved else ())
             cuts.update(self._bucket_cuts() if by_bucket else ())
             self._units[by_bucket, interleaved] = [
-                self._unit(self._body[start:stop], stop in openings)
+                self._unit(start, stop, stop in openings)
                 for start, stop in itertools.pairwise(sorted(cuts))
             ]
         return self._units[by_bucket, interleaved]
+
+    def cut_near(self, unit: Unit, cost: int) -> tuple[Unit | None, Unit | None]:
+        """What of `unit` lies before and after the boundary between layers that is nearest to
+        `cost` into it. The unit's own ends are boundaries too."""
+        start, stop, spent, layers = unit.span.start, unit.span.stop, self._spent, self._layers
+        goal = spent[start] + cost
+        following = bisect.bisect_right(layers, goal, key=spent.__getitem__)
+        early = max(start, layers[following - 1]) if following else start
+        late = min(stop, layers[following]) if following < len(layers) else stop
+        at = early if goal - spent[early] < spent[late] - goal else late
+        if spent[at] == spent[start]:
+            return None, unit
+        if spent[at] == spent[stop]:
+            return unit, None
+        return self._unit(start, at, False), self._unit(at, stop, unit.opens)
+
+    @functools.cached_property
+    def _layers(self) -> list[int]:
+        """Where each layer starts, and each chunk that belongs to none."""
+        computes = [(at, _layer(self._body[at])) for at in self._positions(ir.Compute)]
+        pairs = itertools.pairwise(computes)
+        return [at for (_, before), (at, layer) in pairs if layer is None or layer != before]
 
     def _positions(self, kind: type) -> list[int]:
         return [at for at, instruction in enumerate(self._body) if isinstance(instruction, kind)]
@@ -73,7 +101,7 @@ class Pass:
         host_waits = self._positions(ir.HostWait)
         for start, stop in itertools.pairwise(ends):
             computes = [
-                (at, _cost(compute.kernel, compute.rows()))
+                (at, _cost_of(compute))
                 for at, compute in enumerate(self._body[start:stop], start)
                 if isinstance(compute, ir.Compute)
             ]
@@ -105,7 +133,13 @@ class Pass:
                 cuts.add(at)
         return {*cuts, *firsts.values(), *afters.values()}
 
-    def _unit(self, body: Body, opens: bool) -> Unit:
+    def _unit(self, start: int, stop: int, opens: bool) -> Unit:
+        if (start, stop, opens) not in self._pieces:
+            self._pieces[start, stop, opens] = self._make_unit(range(start, stop), opens)
+        return self._pieces[start, stop, opens]
+
+    def _make_unit(self, span: range, opens: bool) -> Unit:
+        body = self._body[span.start : span.stop]
         computes = [instruction for instruction in body if isinstance(instruction, ir.Compute)]
         touched = [
             (b, self._owners[b])
@@ -121,6 +155,8 @@ class Pass:
             tuple(holding for buffer, holding in touched if buffer is holding.bucket.weights),
             tuple(holding for buffer, holding in touched if buffer is holding.bucket.gradients),
             opens,
+            span,
+            self._spent[span.stop] - self._spent[span.start],
         )
 
 
@@ -132,6 +168,12 @@ def _fits_a_block(instruction: ir.Instruction) -> bool:
     if isinstance(instruction, ir.Collective):
         return instruction.stream == ir.COMPUTE_STREAM and instruction.purpose == "tp"
     return isinstance(instruction, ir.Compute | ir.Free)
+
+
+def _cost_of(instruction: ir.Instruction) -> int:
+    if isinstance(instruction, ir.Compute):
+        return _cost(instruction.kernel, instruction.rows())
+    return 0
 
 
 @functools.lru_cache(maxsize=4096)

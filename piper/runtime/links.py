@@ -6,14 +6,16 @@ Every operation holds the stream that calls it until it has ended. Tensors are c
 import functools
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils import dlpack
 
 from piper.ir.buffer import Channel
+from piper.ir.traffic import Use
 
 # Below this, copying a tensor costs less than a further message.
 _SMALL_BYTES = 2**16
@@ -61,7 +63,7 @@ class Link:
         alone, small = _sorted_by_size(tensors)
         if small:
             alone.append(torch.cat(small))
-        for work in [self._group.send([tensor], self._peer, 0) for tensor in alone]:
+        for work in [self._group.send([self._lent(t)], self._peer, 0) for t in alone]:
             work.wait()
 
     def receive(self, tensors: Sequence[Tensor]) -> None:
@@ -69,24 +71,38 @@ class Link:
         sizes = [len(part) for part in small]
         if small:
             alone.append(small[0].new_empty(sum(sizes)))
-        for work in [self._group.recv([tensor], self._peer, 0) for tensor in alone]:
+        for work in [self._group.recv([self._lent(t)], self._peer, 0) for t in alone]:
             work.wait()
         if small:
             torch._foreach_copy_(small, list(alone[-1].split(sizes)))
 
-    def connect(self, device: torch.device) -> None:
+    @staticmethod
+    def _lent(tensor: Tensor) -> Tensor:
+        """The same memory in a storage that PyTorch's allocator does not take for its own.
+
+        PyTorch calls `record_stream` on a message, which would keep its memory from reuse until
+        the device has caught up with the host. A plan frees it only after waiting for the message.
+        """
+        return dlpack.from_dlpack(dlpack.to_dlpack(tensor))
+
+    def connect(self, device: torch.device, use: Use) -> None:
         """Make the communicator now, so that messages share it and need none of their own.
 
-        NCCL still connects each further algorithm on first use, which slows the first step.
+        NCCL allocates buffers for each kind of operation and each direction at their first use. So
+        those of `use` are tried before tensors fill the device, and no others. NCCL still connects
+        further algorithms as sizes call for them, which slows the first step.
         """
         # NCCL allocates for itself, and cannot have what PyTorch keeps from earlier work.
         torch.cuda.empty_cache()
         self._group.eager_connect_single_device(device)
-        token = torch.zeros(1, device=device)
-        self.all_reduce(token, token)
-        if self.size == 2:
-            for operation in (self.send, self.receive)[:: 1 if self.position else -1]:
-                operation([token])
+        token, other = torch.zeros(2, self.size, device=device)
+        if use.all_to_all:
+            self.all_to_all(token, other)
+        elif use.collectives:
+            self.all_reduce(token, token)
+        ways = [self.send] * use.sends + [self.receive] * use.receives
+        for operation in ways[:: 1 if self.position else -1]:
+            operation([token])
         torch.cuda.synchronize(device)
 
     def close(self) -> None:
@@ -186,7 +202,11 @@ class GlooLink(Link):
         else:
             self._swap_and_add(parts[self._peer], parts[self.position], target)
 
-    def connect(self, device: torch.device) -> None:
+    @staticmethod
+    def _lent(tensor: Tensor) -> Tensor:
+        return tensor
+
+    def connect(self, device: torch.device, use: Use) -> None:
         """Gloo has connected by the time its group exists."""
 
     def close(self) -> None:
@@ -230,6 +250,9 @@ class StagedLink(GlooLink):
 
 
 _KINDS = {"nccl": Link, "gloo": GlooLink, "staged": StagedLink}
+_COLLECTIVES = Use(collectives=True)
+# A team, what its link was connected for, and its number among the links that share those two.
+_Key = tuple[tuple[int, ...], Use, int]
 
 
 class Links:
@@ -241,28 +264,34 @@ class Links:
 
     def __init__(self, rank: int, backend: str, device: torch.device, store: dist.Store) -> None:
         self._rank, self._backend, self._device, self._store = rank, backend, device, store
-        self._links: dict[tuple[tuple[int, ...], int], Link] = {}
+        self._links: dict[_Key, Link] = {}
         self._generation = 0
         self._timeout = store.timeout  # type: ignore[attr-defined]
 
-    def open(self, channels: Iterable[Channel]) -> dict[Channel, Link]:
-        """This worker's link on each channel that it is in. Making a communicator is a collective,
-        so every worker of the pool must call this, with the same channels."""
+    def open(self, channels: Mapping[Channel, Use] | Sequence[Channel]) -> dict[Channel, Link]:
+        """This worker's link on each channel that it is in, ready for its use or else for
+        collectives. Making a communicator is a collective, so every worker of the pool must call
+        this, and the members of a channel must all name it, in the same order among the others."""
+        uses = channels if isinstance(channels, Mapping) and self._backend == "nccl" else {}
         self._generation += 1
-        keys = {}
-        seen: Counter[tuple[int, ...]] = Counter()
+        keys: dict[Channel, _Key] = {}
+        seen: Counter[object] = Counter()
         for channel in channels:
             for team in (team for team in channel.teams if self._rank in team):
-                seen[team] += 1
-                keys[channel] = (team, seen[team])
+                kind = (team, uses.get(channel, _COLLECTIVES))
+                seen[kind] += 1
+                keys[channel] = (*kind, seen[kind])
         for key in [key for key in self._links if key not in keys.values()]:
             self._links.pop(key).close()
         for key in keys.values():
+            # The two ends of a message differ in their use, so a name counts all the team's links.
+            team, use, _ = key
+            seen[team] += 1
             if key not in self._links:
-                self._links[key] = self._connect(*key)
+                self._links[key] = self._connect(team, use, seen[team])
         return {channel: self._links[key] for channel, key in keys.items()}
 
-    def _connect(self, team: tuple[int, ...], number: int) -> Link:
+    def _connect(self, team: tuple[int, ...], use: Use, number: int) -> Link:
         name = f"link {self._generation} {hash(team)} {number}"
         place = (dist.PrefixStore(name, self._store), team.index(self._rank), len(team))
         if self._backend == "nccl":
@@ -271,9 +300,12 @@ class Links:
             options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
             options.group_name, options.global_ranks_in_group = name, list(team)
             options._timeout = self._timeout
+            if use.light:
+                # NCCL's buffers go with the number of its blocks.
+                options.config.min_ctas = options.config.max_ctas = 1
             group: Any = dist.ProcessGroupNCCL(*place, options)
         else:
             group = dist.ProcessGroupGloo(*place, self._timeout)  # type: ignore[call-arg]
         link = _KINDS[self._backend](group, team, self._rank)
-        link.connect(self._device)
+        link.connect(self._device, use)
         return link

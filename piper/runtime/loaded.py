@@ -1,12 +1,13 @@
 """What a worker holds for one program: its state, and interpreters of its plans."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from torch import Tensor
 
 from piper.ir.buffer import Channel
 from piper.ir.plan import Plan
+from piper.ir.traffic import Use
 from piper.runtime.interpreter import Interpreter, Place, Settings
 from piper.runtime.links import Link
 from piper.runtime.state import State
@@ -47,12 +48,14 @@ class Loaded:
         return totals[self.plan.loss.offset], totals[self.plan.squares.offset]
 
 
-def stand_ins(wanted: Sequence[Channel], present: Sequence[Channel]) -> dict[Channel, Channel]:
-    """For each wanted channel, a present one with the same teams, or else itself. Two programs
-    never run at once, and each further communicator would cost a GPU memory."""
-    free, found = list(present), {}
-    for channel in wanted:
-        found[channel] = next((other for other in free if other.teams == channel.teams), channel)
-        if found[channel] is not channel:
-            free.remove(found[channel])
+def stand_ins(
+    wanted: Mapping[Channel, Use], present: Mapping[Channel, Use]
+) -> dict[Channel, Channel]:
+    """For each wanted channel, a present one that serves the same teams, or else itself. Two
+    programs never run at once, and each further communicator would cost a GPU memory."""
+    free, found = dict(present), {}
+    for channel, use in wanted.items():
+        able = (c for c, made in free.items() if c.teams == channel.teams and made.covers(use))
+        found[channel] = next(able, channel)
+        free.pop(found[channel], None)
     return found

@@ -15,6 +15,7 @@ from torch import Tensor
 from piper.errors import PiperError
 from piper.ir.buffer import Channel
 from piper.ir.plan import Plan
+from piper.ir.traffic import Use
 from piper.runtime import cpu
 from piper.runtime.feeds import Counts, Helping, Reader, Share
 from piper.runtime.interpreter import Place, Settings
@@ -58,7 +59,7 @@ class Worker:
         store = seat.join_group()
         self.links = Links(seat.rank, seat.backend, self.device, store)
         self._streams = streams_for(self.device)
-        self._channels: tuple[Channel, ...] = ()
+        self._uses: dict[Channel, Use] = {}
         self._loaded: Loaded | None = None
         self._evaluating: Loaded | None = None
         self._reader: Reader | None = None
@@ -79,7 +80,8 @@ class Worker:
     ) -> None:
         """A worker that the program has no use for gets no plan."""
         self.unload()
-        links, self._channels = self.links.open(channels), channels
+        self._uses = _uses_in_order(plan, channels)
+        links = self.links.open(self._uses)
         if plan is not None:
             place = Place(self.device, *divmod(plan.devices.index(self.seat.rank), tp))
             state = State(plan, self.seat.rank, self.device)
@@ -88,10 +90,11 @@ class Worker:
     def load_evaluation(
         self, plan: Plan | None, channels: tuple[Channel, ...], constants: Mapping[str, Tensor]
     ) -> None:
-        used = stand_ins(channels, self._channels)
-        opened = self.links.open([*self._channels, *(c for c in channels if used[c] is c)])
+        wanted = _uses_in_order(plan, channels)
+        used = stand_ins(wanted, self._uses)
+        opened = self.links.open(self._uses | {c: use for c, use in wanted.items() if used[c] is c})
         if plan is not None and self._loaded:
-            links = {channel: opened[used[channel]] for channel in used if used[channel] in opened}
+            links = {channel: opened[used[channel]] for channel in used}
             self._evaluating = self._loaded.beside(plan, links, constants)
 
     def evaluate(self, number: int, share: Share) -> float | None:
@@ -190,6 +193,12 @@ class Worker:
         self.unload()
         self.links.open(())
         dist.destroy_process_group()
+
+
+def _uses_in_order(plan: Plan | None, channels: Sequence[Channel]) -> dict[Channel, Use]:
+    """All workers must open their channels in one order, which is the program's."""
+    uses = plan.uses if plan else {}
+    return {channel: uses[channel] for channel in channels if channel in uses}
 
 
 def start_workers(size: int, **options: Any) -> Pool:

@@ -1,11 +1,13 @@
 """From a point to its stages and its estimate."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 from piper.ir.instructions import COMPUTE_STREAM
 from piper.schedules.strategy import Strategy
 from profiles.collectives import transfer_cost
+from tune.estimates.communicators import usable_memory_bytes
 from tune.estimates.memory import peak_memory_bytes
 from tune.estimates.tables import COMPUTE, EP, LAUNCH, TP, Tables
 from tune.estimates.teams import Teams, teams_of
@@ -23,6 +25,11 @@ class Estimate(NamedTuple):
     peak_memory_bytes: float
     parts: Parts = Parts()
     entries: float = 0.0
+    usable_memory_bytes: float = math.inf
+
+    @property
+    def excess_bytes(self) -> float:
+        return self.peak_memory_bytes - self.usable_memory_bytes
 
 
 class Estimator:
@@ -77,7 +84,8 @@ class Estimator:
             + 25 * (point["tp"] > 1 and stream_of(point, "tp") != COMPUTE_STREAM)
         )
         peak = peak_memory_bytes(point, teams, ranks, self._problem.optimizer_states)
-        return Estimate(seconds, peak, parts, count * per_microbatch)
+        usable = usable_memory_bytes(self._problem.cluster, point, teams)
+        return Estimate(seconds, peak, parts, count * per_microbatch, usable)
 
     def _teams_at(self, point: Any) -> Teams:
         return self._teams(*(point[name] for name in ("pp", "dp", "tp", "ep", "mesh_order")))

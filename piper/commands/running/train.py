@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from piper.commands import output, plans, reporting
+from piper.commands.entry import from_above
 from piper.commands.progress import progress
 from piper.commands.results import RESULT_FILE, drop_report
 from piper.commands.running.peak import peak_flops_per_second
@@ -56,6 +57,10 @@ def _started(run: Prepared, options: Options, restarts: int) -> Iterator[Trainin
                     raise RunError(str(error)) from None
                 raise
             stack.enter_context(pool)
+            if pool.seats[0].backend == "nccl" and not restarts:
+                shortage = from_above("profiles.capacity", "shortage")
+                if warning := shortage(run.program, pool, job.train.optimizer_states):
+                    output.note(f"warning: {warning}")
             run.loop.peak_flops_per_second = peak_flops_per_second(run.program, pool)
             training = Training(
                 run.subject,

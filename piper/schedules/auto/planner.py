@@ -30,10 +30,14 @@ _DOUBT = 1.05
 
 @dataclass(frozen=True)
 class Limit:
-    """The most that a device may hold, with an optimizer of so many states."""
+    """The most that a device may hold, with an optimizer of so many states. That may depend on
+    the program, since its communicators take memory too."""
 
-    nbytes: float = math.inf
+    nbytes: float | Callable[[Program], float] = math.inf
     optimizer_states: int = ADAM_STATES
+
+    def bytes_for(self, program: Program) -> float:
+        return self.nbytes(program) if callable(self.nbytes) else self.nbytes
 
 
 def plan_auto(
@@ -131,7 +135,8 @@ class _Planner:
         if layout.mirrored:
             held = [nbytes + each * (count // 2) for nbytes, each in zip(state, fed, strict=True)]
             held = [one + other for one, other in zip(held, held[::-1], strict=True)]
-        room = tuple(self._limit.nbytes - nbytes for nbytes in held)
+        limit = self._limit.bytes_for(probe)
+        room = tuple(limit - nbytes for nbytes in held)
         workload = Workload(stages, count, room, strategy.in_flight or math.inf, layout.mirrored)
         setting = _Setting(layout, workload, update_seconds(probe, self._probes.prices(probe)))
         self._later(
@@ -158,7 +163,8 @@ class _Planner:
         plans = list(program.plans)
         if candidate.setting.workload.mirrored:
             plans.sort(key=lambda plan: plan.devices)
-        over = [peak_bytes(plan, 1.0, states) - self._limit.nbytes for plan in plans]
+        limit = self._limit.bytes_for(program)
+        over = [peak_bytes(plan, 1.0, states) - limit for plan in plans]
         if max(over) > 0:
             self._retry(candidate, over)
         elif self._judge is None:

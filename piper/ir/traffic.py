@@ -1,0 +1,49 @@
+"""What a plan does on each of its channels, which decides how a communicator is made."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from piper.ir import instructions as ir
+from piper.ir.buffer import Channel
+
+# One SM moves this much in about a fifth of a millisecond.
+LIGHT_BYTES = 4 * 2**20
+
+
+class Use(NamedTuple):
+    """What a device does on a channel. An `all_to_all` is one of the `collectives`.
+
+    A `light` channel only reduces or gathers, and so few bytes a step that one SM is enough.
+    """
+
+    collectives: bool = False
+    all_to_all: bool = False
+    sends: bool = False
+    receives: bool = False
+    light: bool = False
+
+    def covers(self, other: "Use") -> bool:
+        """Whether a communicator that was made for this use serves `other` as it is."""
+        connected = all(mine >= wanted for mine, wanted in zip(self[:-1], other[:-1], strict=True))
+        return connected and self.light <= other.light
+
+
+def uses_of(instructions: Iterable[ir.Instruction]) -> dict[Channel, Use]:
+    """`instructions` are those of a whole step, with their repeats."""
+    kinds: dict[Channel, set[object]] = defaultdict(set)
+    moved: Counter[Channel] = Counter()
+    for outer, times in Counter(instructions).items():
+        for operation in outer.instructions if isinstance(outer, ir.Block) else (outer,):
+            if isinstance(operation, ir.Collective):
+                kinds[operation.channel].add(operation.kind)
+                if moved[operation.channel] <= LIGHT_BYTES:
+                    moved[operation.channel] += times * operation.nbytes()
+            elif isinstance(operation, ir.Transfer):
+                kinds[operation.channel].add(type(operation))
+    uses = {}
+    for channel, seen in kinds.items():
+        pairwise = ("all_to_all" in seen, ir.Send in seen, ir.Receive in seen)
+        light = moved[channel] <= LIGHT_BYTES and not any(pairwise)
+        uses[channel] = Use(channel in moved, *pairwise, light)
+    return uses
