@@ -1,10 +1,15 @@
-# Each target but gpu-check installs what it needs into $(VENV), once.
+# Each target but gpu-check installs what it needs into a virtual environment, once.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# The dry run needs PyTorch's CUDA build, which takes 6 GB, in an environment of its own.
+CUDA_VENV ?= .venv-cuda
+CUDA_PYTHON := $(CUDA_VENV)/bin/python
+CUDA_INSTALLED := $(CUDA_VENV)/.installed
+CUDA_TORCH := torch==2.14.1
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint gpu-check cuda-dry-run
 
 demo: $(INSTALLED)
 	$(BIN)/piper-tune examples/demo.toml --validate 3 --out piper-out/demo
@@ -23,6 +28,18 @@ lint: $(INSTALLED)
 # A GPU host often has its own torch and no network, so this installs nothing.
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m experiments.gpu_check
+
+# No GPU is needed or used: see docs/gpu.md.
+cuda-dry-run: $(CUDA_INSTALLED)
+	TRITON_INTERPRET=1 $(CUDA_PYTHON) -m pytest tests/triton_kernels
+	$(CUDA_PYTHON) -m experiments.dry_run run $(CUDA_PYTHON) -m pytest tests/cuda
+
+$(CUDA_INSTALLED): pyproject.toml constraints.txt
+	test -x $(CUDA_PYTHON) || $(PYTHON) -m venv $(CUDA_VENV)
+	grep -v '^torch==' constraints.txt > $(CUDA_VENV)/constraints.txt
+	$(CUDA_PYTHON) -m pip install --no-cache-dir --constraint $(CUDA_VENV)/constraints.txt \
+		'$(CUDA_TORCH)' pytest-timeout --editable '.[hf]'
+	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -1,7 +1,7 @@
 """The workers and models that the checks share, and a program loaded on them."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from experiments.dry_run import watching
+from experiments.dry_run.machine import Machine
+from experiments.dry_run.supplied import DEFAULT_EXPERT_LOAD
 from experiments.subjects import meta_subject
 from piper.ir.plan import Program
 from piper.runtime.launch import Pool
@@ -43,10 +45,15 @@ class Bench:
 
     @contextlib.contextmanager
     def loaded(
-        self, subject: Subject, program: Program, settings: Mapping[str, str], **options: Any
+        self,
+        subject: Subject,
+        program: Program,
+        memory_bytes: int = Machine.memory_bytes,
+        expert_load: float = DEFAULT_EXPERT_LOAD,
+        **options: Any,
     ) -> Iterator[Training]:
-        """`settings` go to the stand-in. The weights stay blank, since no kernel reads them."""
-        self.on_workers(watching.prepare, settings)
+        """The cards have `memory_bytes`. The weights stay blank, since no kernel reads them."""
+        self.on_workers(watching.prepare, memory_bytes, expert_load)
         options = {"optimizer": torch.optim.AdamW, "clip_norm": 1.0, **options}
         with mock.patch.object(Weights, "fill"):
             training = Training(subject, program, self.pool(), **options)

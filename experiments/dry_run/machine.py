@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from experiments.dry_run.build import LIBRARY, built_folder
+from profiles import load_profile
 
+_H100 = load_profile("h100")
 _HERE = Path(__file__).parent
 _IMPORTED = f"{_HERE / 'site'}{os.pathsep}{_HERE.parents[1]}"
 
@@ -14,22 +16,18 @@ _IMPORTED = f"{_HERE / 'site'}{os.pathsep}{_HERE.parents[1]}"
 class Machine:
     """`capability` is 90 for H100s or 80 for A100s. Each process writes its log into `logs`.
 
-    A communicator takes `collective_bytes` at its first collective, and `peer_bytes` at its first
-    message with each peer.
+    A communicator holds a sixteenth of `collective_bytes` from the start. From its first collective
+    it holds a sixteenth for each of its blocks, of which it has 16 unless it is given fewer. Its
+    first message to a peer takes half of `peer_bytes`, and so does its first from that peer.
     """
 
     devices: int = 4
     capability: int = 90
     memory_bytes: int = 80 * 2**30
-    context_bytes: int = 0
-    collective_bytes: int = 0
-    peer_bytes: int = 0
+    context_bytes: int = round(_H100.device.context_bytes.value)
+    collective_bytes: int = round(_H100.network.communicator.collective_bytes.value)
+    peer_bytes: int = round(_H100.network.communicator.peer_bytes.value)
     logs: Path | None = None
-
-    def card_settings(self) -> dict[str, str]:
-        """The variables that may change while a process runs."""
-        names = ("memory_bytes", "collective_bytes", "peer_bytes")
-        return {f"STAND_IN_{name.upper()}": str(getattr(self, name)) for name in names}
 
     def environment(self) -> dict[str, str]:
         folder = built_folder()

@@ -105,7 +105,9 @@ class _Sanitizer(_sanitizer.CUDASanitizerDispatchMode):
     def report_unseen(self) -> None:
         """A launch that we did not see could race unnoticed."""
         for call in log.since(self._seen_up_to):
-            if call.is_launch and log.SLEEP_KERNEL not in call.name:
+            # `torch.tensor` hides its copy from dispatch modes, but waits for it.
+            harmless = log.SLEEP_KERNEL in call.name or call.name == "memcpy pageable to device"
+            if call.is_launch and not harmless:
                 self._report(f"the sanitizer does not see {call.name[:100]}")
 
     def _use(self, name: str, used: list[tuple[Tensor, bool]]) -> None:

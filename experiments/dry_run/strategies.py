@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from experiments.dry_run import watching
 from experiments.dry_run.bench import RANKS, Bench, batch_of, subject_of, watched_step
 from experiments.dry_run.log import SLEEP_KERNEL, Call
-from experiments.dry_run.machine import Machine
 from experiments.gpu_check import cases
 from piper.compiler import compile_subject
 from piper.ir import instructions as ir
@@ -43,7 +43,9 @@ class Step:
         costs, counts = Costs(Cluster(load_profile("h100"))), Counter[str]()
         for instruction, times in Counter(i for i, _ in self.plan.flat()).items():
             if isinstance(instruction, ir.Zero | ir.Norm | ir.Optimize):
-                counts[type(instruction).__name__] += times * getattr(costs.upkeep(instruction), "launches", 0)
+                counts[type(instruction).__name__] += times * getattr(
+                    costs.upkeep(instruction), "launches", 0
+                )
             elif isinstance(instruction, ir.Compute):
                 kernel = instruction.kernel
                 for work in gpu_launches(kernel, instruction.rows()):
@@ -89,9 +91,9 @@ def run_case(bench: Bench, model: str, name: str) -> list[Step]:
     return run_program(bench, *compiled_case(model, name), max_delay_seconds=delay)
 
 
-def run_program(bench: Bench, subject: Subject, program: Program, **options: float) -> list[Step]:
+def run_program(bench: Bench, subject: Subject, program: Program, **options: Any) -> list[Step]:
     """The first step compiles kernels and makes the optimizer's state, so it is not watched."""
-    with bench.loaded(subject, program, Machine().card_settings(), **options) as training:
+    with bench.loaded(subject, program, **options) as training:
         training.step(batch_of(subject))
         calls = watched_step(training, watching.logged_step)
         races = watched_step(training, watching.sanitized_step)

@@ -15,6 +15,7 @@ from piper.runtime.loaded import Loaded
 
 LOSS, SQUARED_NORM = 2.0, 4.0
 LOAD_VARIABLE = "STAND_IN_EXPERT_LOAD"
+DEFAULT_EXPERT_LOAD = 1.2
 
 
 def install() -> None:
@@ -65,7 +66,10 @@ def _with_rows(owner: Interpreter, wait: ir.HostWait, bound: Bound) -> Bound:
     def run(frame: Frame) -> None:
         bound(frame)
         _, step, microbatch, _ = frame[interpreter._SEED]
-        load, key = float(os.environ.get(LOAD_VARIABLE, "1.2")), (routing.name, team, microbatch)
+        load, key = (
+            float(os.environ.get(LOAD_VARIABLE, DEFAULT_EXPERT_LOAD)),
+            (routing.name, team, microbatch),
+        )
         sent = rows_by_rank(routing.even_rows, len(team), load, step, key)
         frame[slot] = [sent, [sent[position]] * len(team)]
 

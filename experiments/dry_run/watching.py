@@ -2,11 +2,12 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from experiments.dry_run import log
 from experiments.dry_run.log import Call
+from experiments.dry_run.supplied import LOAD_VARIABLE
 from piper.ir import instructions as ir
 from piper.ir.graph import Op
 from piper.runtime import codegen
@@ -22,11 +23,11 @@ INDUCTOR = "(compiled by Inductor)"
 _marks: list[tuple[str, int]] = []
 
 
-def prepare(worker: Worker, settings: Mapping[str, str]) -> None:
-    """Call this before a plan is loaded. `settings` are variables that the stand-in reads."""
+def prepare(worker: Worker, memory_bytes: int, expert_load: float) -> None:
+    """Call this before a plan is loaded."""
     _install_marks()
-    os.environ.update(settings)
-    log.driver().stand_in_take_peak()
+    os.environ["STAND_IN_MEMORY_BYTES"] = str(memory_bytes)
+    os.environ[LOAD_VARIABLE] = str(expert_load)
 
 
 def logged_step(worker: Worker, order: Order, share: Share) -> list[tuple[str, Call]]:
@@ -46,7 +47,7 @@ def sanitized_step(worker: Worker, order: Order, share: Share) -> list[str]:
 
 
 def peak_bytes(worker: Worker) -> int:
-    """The most that the card has held since `prepare`, with the context and NCCL's buffers."""
+    """The most that the card has held since the last call, with the context and NCCL's buffers."""
     return log.driver().stand_in_take_peak()
 
 

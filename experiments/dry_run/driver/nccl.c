@@ -7,12 +7,12 @@
 
 struct ncclComm {
     uint32_t id;
-    int rank, size, device;
+    int rank, size, device, blocks;
     size_t bytes;
-    bool connected[1 + MAX_DEVICES]; /* for collectives, and to each peer */
+    bool reduces, sends[MAX_DEVICES], receives[MAX_DEVICES]; /* what is connected */
 };
 
-enum { ALL_PEERS = -2, COLLECTIVE = -1 };
+enum { ALL_PEERS = -2, COLLECTIVE = -1, BLOCKS = 16 };
 
 typedef void Watcher(const char *name, cudaStream_t stream, const void *source, size_t read_bytes,
                      void *target, size_t written_bytes);
@@ -22,29 +22,46 @@ static Watcher *watcher;
 void stand_in_watch_nccl(Watcher *function) { watcher = function; }
 
 /* NCCL allocates its buffers on first use, and not through PyTorch's allocator. */
-static bool connect_to(ncclComm_t comm, int peer) {
-    if (peer == comm->rank || comm->connected[1 + peer]) return true;
-    size_t bytes = setting(peer < 0 ? "STAND_IN_COLLECTIVE_BYTES" : "STAND_IN_PEER_BYTES", 0);
+static bool connect_once(ncclComm_t comm, bool *connected, size_t bytes) {
+    if (*connected) return true;
     if (!charge(comm->device, bytes)) return false;
     comm->bytes += bytes;
-    return comm->connected[1 + peer] = true;
+    return *connected = true;
+}
+
+static size_t block_bytes(void) { return setting("STAND_IN_COLLECTIVE_BYTES", 0) / BLOCKS; }
+
+static bool connect_for(ncclComm_t comm, int peer, bool sends, bool receives) {
+    if (peer == COLLECTIVE)
+        return connect_once(comm, &comm->reduces, (comm->blocks - 1) * block_bytes());
+    size_t bytes = setting("STAND_IN_PEER_BYTES", 0) / 2;
+    bool connected = true;
+    for (int each = 0; each < comm->size; each++) {
+        if (each == comm->rank || (peer != ALL_PEERS && peer != each)) continue;
+        if (sends) connected &= connect_once(comm, &comm->sends[each], bytes);
+        if (receives) connected &= connect_once(comm, &comm->receives[each], bytes);
+    }
+    return connected;
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     return getrandom(id, sizeof *id, 0) == sizeof *id ? ncclSuccess : ncclSystemError;
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t *made, int size, ncclUniqueId id, int rank) {
-    struct ncclComm comm = {0, rank, size, current_device()};
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t *config) {
+    bool limited = config && config->maxCTAs > 0 && config->maxCTAs < BLOCKS;
+    struct ncclComm comm = {0, rank, size, current_device(), limited ? config->maxCTAs : BLOCKS};
     memcpy(&comm.id, &id, sizeof comm.id);
     open_context(comm.device);
-    record("communicator", NULL, "create", "id=%u rank=%d size=%d", comm.id, rank, size);
+    if (!connect_once(&comm, &(bool){false}, block_bytes())) return ncclUnhandledCudaError;
+    record("communicator", NULL, "create", "id=%u rank=%d size=%d blocks=%d", comm.id, rank, size,
+           comm.blocks);
     *made = memcpy(malloc(sizeof comm), &comm, sizeof comm);
     return ncclSuccess;
 }
-ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id, int rank,
-                                    ncclConfig_t *config) {
-    return ncclCommInitRank(made, size, id, rank);
+ncclResult_t ncclCommInitRank(ncclComm_t *made, int size, ncclUniqueId id, int rank) {
+    return ncclCommInitRankConfig(made, size, id, rank, NULL);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
@@ -75,10 +92,8 @@ static ncclResult_t operation(const char *name, ncclComm_t comm, int peer, const
                               size_t read_bytes, void *target, size_t written_bytes,
                               cudaStream_t stream) {
     if (peer >= comm->size) return ncclInvalidArgument;
-    bool connected = peer == ALL_PEERS || connect_to(comm, peer);
-    for (int each = 0; peer == ALL_PEERS && each < comm->size; each++)
-        connected &= connect_to(comm, each);
-    if (!connected) return ncclUnhandledCudaError;
+    if (!connect_for(comm, peer, !target || peer < 0, !source || peer < 0))
+        return ncclUnhandledCudaError;
     if (watcher) watcher(name, stream, source, read_bytes, target, written_bytes);
     record("nccl", stream, name, "id=%u rank=%d size=%d peer=%d bytes=%zu", comm->id, comm->rank,
            comm->size, peer, read_bytes > written_bytes ? read_bytes : written_bytes);

@@ -16,7 +16,7 @@ class _Supplying(SourceFileLoader):
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "piper.runtime.loaded":
+        if name != "piper.runtime.worker":
             return None
         spec = PathFinder.find_spec(name, path)
         if spec and spec.origin:
