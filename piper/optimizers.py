@@ -1,6 +1,8 @@
 """Check that an optimizer gives the same result however its parameters are spread over devices."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -90,10 +92,25 @@ def _changes(make: MakeOptimizer, draws: _Draws) -> dict[str, Tensor]:
         for step in range(1, 1 + _STEPS):
             for name, parameter in parameters.items():
                 parameter.grad = draws[name][step].clone()
-            optimizer.step()
+            with _without_gpu():
+                optimizer.step()
     except Exception as error:
         raise InputError(
             f"The optimizer fails ({type(error).__name__}: {error}). It is called with a list of "
             "one device's (name, parameter) pairs, and its step() with no closure."
         ) from error
     return {name: (p.detach() - draws[name][0]).reshape(-1) for name, p in parameters.items()}
+
+
+@contextlib.contextmanager
+def _without_gpu() -> Iterator[None]:
+    """Even on CPU tensors, a step asks the current CUDA stream whether it is capturing a graph.
+    That opens a context on GPU 0, with memory that the worker there needs."""
+    with contextlib.ExitStack() as patches:
+        # The check's name differs between releases.
+        for name in dir(torch.optim.Optimizer):
+            if name.endswith("_graph_capture_health_check"):
+                patches.enter_context(
+                    mock.patch.object(torch.optim.Optimizer, name, lambda _: None)
+                )
+        yield

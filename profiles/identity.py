@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 import piper
+from piper.runtime.backends import current_backends
 from piper.runtime.launch.pool import Pool
 from piper.runtime.launch.seats import usable_cores
 from profiles.measure import device
@@ -29,7 +30,7 @@ def identity(kind: str) -> str:
     hardware = [platform.node(), device.processor_name(), usable_cores()]
     hardware += map(torch.cuda.get_device_name, gpus)
     link = _nccl_settings() if kind == "cuda" else _gloo_link()
-    software = [torch.__version__, platform.python_version(), _code()]
+    software = [torch.__version__, platform.python_version(), _code(), current_backends()]
     return _hashed([hardware, link, software])
 
 

@@ -20,11 +20,12 @@ H100 = Cluster(load_profile("h100"))
 class Small(Cluster):
     """A device whose tensors may fill exactly so many bytes."""
 
-    usable_memory_bytes = 0
-
     def __init__(self, nbytes):
         super().__init__(H100.profile)
-        self.usable_memory_bytes = nbytes
+        self.nbytes = nbytes
+
+    def room(self, communicator_bytes=0):
+        return super().room(communicator_bytes)._replace(usable_bytes=self.nbytes)
 
 
 def slots(program):

@@ -345,3 +345,25 @@ def test_extrapolation_is_the_share_of_time_that_was_not_measured():
 def test_bad_options_are_named(options, cause):
     with pytest.raises(InputError, match=cause):
         run(((0,), [work(1)]), **options)
+
+
+WAITING = {"interference": {"matmul": figure(1.25), "waiting": figure(1.5)}}
+
+
+@pytest.mark.parametrize("early", [0, 1])
+def test_either_end_of_a_message_slows_its_kernels_until_the_other_comes(early):
+    """4 s of work are done in the 6 s of waiting, and 0.8 s while the data moves."""
+    ends = message(pair(), 100)
+    plans = [((at,), [work(6), end, ir.Wait(end)]) for at, end in enumerate(ends)]
+    plans[early] = ((early,), [ends[early], work(10), ir.Wait(ends[early])])
+    prediction = run(*plans, changes=WAITING)
+    assert prediction.step_seconds == pytest.approx(6 + 1 + 5.2)
+    assert prediction.plans[early].interference_seconds == pytest.approx(2.2)
+
+
+def test_waiting_is_free_on_a_cpu_and_in_a_profile_that_does_not_price_it():
+    send, receive = message(pair(), 0)
+    plans = ((0,), [work(6), send, ir.Wait(send)]), ((1,), [receive, work(10), ir.Wait(receive)])
+    assert run(*plans, changes=WAITING).step_seconds == pytest.approx(12)
+    assert run(*plans, changes=WAITING | {"device": {"kind": "cpu"}}).step_seconds == 10
+    assert run(*plans, changes={"interference": {"matmul": figure(1.25)}}).step_seconds == 10

@@ -36,7 +36,10 @@ def rotary(
         adjacent_in, adjacent_out = adjacent_out, adjacent_in
         sin_a, sin_b, sign_a, sign_b = sin_b, sin_a, 1, sign
     a, b = _members(x, adjacent_in)
-    turned = (a * cos_a).addcmul_(b, sin_a, value=sign_a), (b * cos_b).addcmul_(a, sin_b, value=sign_b)
+    turned = (
+        (a * cos_a).addcmul_(b, sin_a, value=sign_a),
+        (b * cos_b).addcmul_(a, sin_b, value=sign_b),
+    )
     out = torch.stack(turned, -1).flatten(-2) if adjacent_out else torch.cat(turned, -1)
     return out.contiguous()
 

@@ -5,7 +5,7 @@ import functools
 import operator
 import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from piper.ir import instructions as ir
 from piper.ir.buffer import Buffer, Channel, Operand
 from piper.ir.listing import label
 from piper.ir.plan import Plan
+from piper.runtime.backends import Backends, current_backends
 from piper.runtime.codegen import runnable
 from piper.runtime.launch.beacon import position_word
 from piper.runtime.links import Link
@@ -29,11 +30,15 @@ _SEED, _ENTRY = 0, 1
 
 @dataclass(frozen=True)
 class Settings:
-    """`max_delay_seconds` delays operations at random, to test that timing changes no result."""
+    """`max_delay_seconds` delays operations at random, to test that timing changes no result.
+
+    `backends` are by default those of the process that makes the settings: the driver.
+    """
 
     seed: int = 0
     clip_norm: float | None = None
     max_delay_seconds: float = 0.0
+    backends: Backends = field(default_factory=current_backends)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from piper.ir.buffer import Channel
 from piper.ir.plan import Plan
+from piper.runtime.backends import adopt_backends
 from piper.runtime.feeds import Share
 from piper.runtime.interpreter import Interpreter, Place, Settings
 from piper.runtime.metering import peak_rise_bytes
@@ -99,6 +100,7 @@ def rehearse(worker: Worker, part: Part | None) -> Timings | None:
 
 def _timed(part: Part, device: torch.device) -> Timings:
     plan = part.plan
+    adopt_backends(part.settings.backends)
     noise = torch.randn(_NOISE_ELEMENTS, generator=torch.Generator().manual_seed(0)).to(device)
     state = State(plan, plan.devices[0], device)
     # Zeros would route every row to one expert, and let a GPU run faster than it does on real data.

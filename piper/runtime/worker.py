@@ -1,5 +1,6 @@
 """The worker: one process for one device. It runs whatever plan it is given, and outlives it."""
 
+import functools
 import gc
 import math
 import os
@@ -17,6 +18,7 @@ from piper.ir.buffer import Channel
 from piper.ir.plan import Plan
 from piper.ir.traffic import Use
 from piper.runtime import cpu
+from piper.runtime.backends import Backends, adopt_backends, current_backends
 from piper.runtime.feeds import Counts, Helping, Reader, Share
 from piper.runtime.interpreter import Place, Settings
 from piper.runtime.launch import Pool, Seat, start_pool
@@ -47,7 +49,8 @@ class Report(NamedTuple):
 
 
 class Worker:
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: Seat, backends: Backends = ()) -> None:
+        adopt_backends(backends)
         self.seat, self.device = seat, torch.device(seat.device)
         torch.set_num_threads(seat.threads)
         # The profiler that meters memory would announce each start and stop.
@@ -80,6 +83,7 @@ class Worker:
     ) -> None:
         """A worker that the program has no use for gets no plan."""
         self.unload()
+        adopt_backends(settings.backends)
         self._uses = _uses_in_order(plan, channels)
         links = self.links.open(self._uses)
         if plan is not None:
@@ -203,4 +207,4 @@ def _uses_in_order(plan: Plan | None, channels: Sequence[Channel]) -> dict[Chann
 
 def start_workers(size: int, **options: Any) -> Pool:
     """`options` are those of `start_pool`."""
-    return start_pool(Worker, size, **options)
+    return start_pool(functools.partial(Worker, backends=current_backends()), size, **options)

@@ -20,6 +20,7 @@ import psutil
 
 from piper.runtime.launch import beacon, boot
 from piper.runtime.launch.door import dial, is_readable
+from piper.runtime.launch.environment import gpu_settings
 from piper.runtime.launch.host import STACK_SIGNAL
 from piper.runtime.launch.janitor import kill_with_descendants
 from piper.runtime.launch.line import Line
@@ -227,6 +228,8 @@ def _environment(seat: Seat, orders: Orders) -> dict[str, str]:
     chosen = {**orders.environment, **os.environ}
     # A worker is not one of torchrun's processes, though its keeper's parent may be.
     chosen = {name: value for name, value in chosen.items() if not name.startswith("TORCHELASTIC_")}
+    if seat.device != "cpu":
+        chosen |= gpu_settings(chosen)
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(seat.threads))
     return {**interface_settings(orders.address, chosen), **threads}
 

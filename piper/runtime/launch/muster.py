@@ -13,9 +13,10 @@ from piper.errors import InputError, WorkerError
 from piper.runtime.launch import boot
 from piper.runtime.launch.crew import Crew, Layout
 from piper.runtime.launch.door import Door
+from piper.runtime.launch.environment import forwarded_environment, warn_of_overrides
 from piper.runtime.launch.keeper import Orders, keeper_label
 from piper.runtime.launch.line import Line
-from piper.runtime.launch.network import forwarded_environment, host_addresses, serve_store
+from piper.runtime.launch.network import host_addresses, serve_store
 from piper.runtime.launch.seats import Greeting, Seat, StorePlace, assign_seats
 from piper.runtime.launch.sources import versions
 
@@ -54,6 +55,8 @@ def muster(
             _check_versions(greetings)
             stores = _stores(layout, folder, greetings, cleanup)
             seats = assign_seats(sites, greetings, stores, timeout_seconds)
+            if seats[0].device != "cpu":
+                warn_of_overrides()
             settings, environment = boot.driver_settings(), forwarded_environment()
             for site, line, address in zip(sites, lines, host_addresses(keepers), strict=True):
                 line.tell(Orders([seats[r] for r in site.ranks], settings, environment, address))

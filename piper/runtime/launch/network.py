@@ -1,7 +1,6 @@
 """How workers find each other: the store in which they meet, and the interface that they use."""
 
 import ipaddress
-import os
 import socket
 import sys
 from collections.abc import Mapping, Sequence
@@ -64,12 +63,6 @@ def interface_settings(address: str | None, chosen: Mapping[str, str]) -> dict[s
             if any(entry.address.partition("%")[0] == address for entry in entries):
                 settings[_GLOO] = name
     return settings
-
-
-def forwarded_environment() -> dict[str, str]:
-    """Give the driver's settings that a worker on another host takes unless it has its own."""
-    prefixes = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "TORCHINDUCTOR_", "CUBLAS_", "HF_HUB_")
-    return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
 
 
 def _plain(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
