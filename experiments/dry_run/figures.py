@@ -47,14 +47,15 @@ def print_strategies(bench: Bench) -> None:
 
 
 def print_memory(bench: Bench) -> None:
-    print("seed  model  load  spare  card GiB  planned  allocated   held  strategy")
+    print("seed  model  load  spare  card GiB  planned  allocated   held  retries  strategy")
     for seed in SEEDS:
         plan = tight_plan(seed)
         try:
             peaks = run_plan(bench, plan)
             measured = f"{peaks.allocated_bytes / GIB:>11.2f}{peaks.held_bytes / GIB:>7.2f}"
+            measured += f"{peaks.retries:>9}"
         except OutOfMemoryError:
-            measured = f"{'out of memory':>18}"
+            measured = f"{'out of memory':>27}"
         print(
             f"{seed:>4}{plan.model:>7}{plan.prediction.expert_load:>6.2f}{plan.spare:>7.1%}"
             f"{plan.card_bytes / GIB:>10.2f}{plan.prediction.peak_memory_bytes / GIB:>9.2f}"

@@ -41,10 +41,14 @@ class TightPlan:
 
 @dataclass(frozen=True)
 class Peaks:
-    """The worst device's. `held_bytes` has the context, NCCL and all that the allocator took."""
+    """The worst device's. `held_bytes` has the context, NCCL and all that the allocator took.
+
+    At each of its `retries`, the allocator waited for the device and gave back its cache.
+    """
 
     allocated_bytes: int
     held_bytes: int
+    retries: int
 
 
 def tight_plan(seed: int) -> TightPlan:
@@ -66,9 +70,10 @@ def run_plan(bench: Bench, plan: TightPlan, card_bytes: int | None = None) -> Pe
     """Raises `OutOfMemoryError` if the plan does not fit after all."""
     program, load = plan.prediction.program, plan.prediction.expert_load
     with bench.loaded(plan.subject, program, card_bytes or plan.card_bytes, load) as training:
-        bench.on_workers(watching.peak_bytes)
+        bench.on_workers(watching.take_memory_use)
         peaks = [training.step(batch_of(plan.subject)).peak_memory_bytes for _ in range(_STEPS)]
-        return Peaks(max(filter(None, peaks)), max(bench.on_workers(watching.peak_bytes)))
+        held, retries = zip(*bench.on_workers(watching.take_memory_use), strict=True)
+    return Peaks(max(filter(None, peaks)), max(held), max(retries))
 
 
 def _fields(draw: random.Random, model: str) -> dict[str, Any]:

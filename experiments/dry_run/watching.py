@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from experiments.dry_run import log
 from experiments.dry_run.log import Call
 from experiments.dry_run.supplied import LOAD_VARIABLE
@@ -46,9 +48,11 @@ def sanitized_step(worker: Worker, order: Order, share: Share) -> list[str]:
     return faults
 
 
-def peak_bytes(worker: Worker) -> int:
-    """The most that the card has held since the last call, with the context and NCCL's buffers."""
-    return log.driver().stand_in_take_peak()
+def take_memory_use(worker: Worker) -> tuple[int, int]:
+    """Since the last call: the most bytes that the card held, and the allocator's retries."""
+    retries = torch.cuda.memory_stats()["num_alloc_retries"]
+    torch.cuda.reset_accumulated_memory_stats()
+    return log.driver().stand_in_take_peak(), retries
 
 
 def _mark(name: str) -> None:
