@@ -12,8 +12,9 @@ from profiles.kernels import KernelCost, kernel_cost, memory_is_measured, memory
 
 Upkeep = ir.Zero | ir.Norm | ir.Optimize
 
-_LAUNCH_ELEMENTS = 320 * 65536
-_LAUNCH_TENSORS = 36
+# What one launch takes of a list of tensors, in builds for CUDA 13.
+_LAUNCH_ELEMENTS = 2240 * 65536
+_LAUNCH_TENSORS = 252
 # About how many ops on single numbers finish the norm, and twice as many prepare the update.
 _SCALAR_LAUNCHES = 7
 
@@ -45,9 +46,8 @@ class Costs:
         ops, nbytes = _upkeep_traffic(instruction, optimizer_states)
         launches = 0 if self.host_computes else _upkeep_launches(instruction)
         device, launch = profile.device, ops * profile.host.op_seconds.value
-        seconds = max(ops, launches) * device.kernel_floor_seconds.value + nbytes / memory_rate(
-            device
-        )
+        floors = max(ops, launches) * device.kernel_floor_seconds.value
+        seconds = floors + nbytes / memory_rate(device)
         if self.host_computes:
             seconds, launch = seconds + launch, 0.0
         covered = memory_is_measured(device)
@@ -111,6 +111,8 @@ def _upkeep_launches(instruction: Upkeep) -> int:
         return max(-(-elements // _LAUNCH_ELEMENTS), -(-tensors // _LAUNCH_TENSORS))
 
     if isinstance(instruction, ir.Zero):
+        if len({buffer.spec.dtype for buffer in instruction.buffers}) > 1:
+            return len(instruction.buffers)
         return launches(sum(buffer.spec.numel() for buffer in instruction.buffers))
     buckets = _trained(instruction)
     owned = sum(bucket.master.spec.numel() for bucket in buckets)

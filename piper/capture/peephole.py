@@ -64,7 +64,8 @@ def _unchanged(view: Op, inner: Op | None, graph: Graph) -> int | None:
 
 
 def _with_fewer_passes(ops: list[Op], graph: Graph) -> list[Op]:
-    """Let a matmul add itself to another's result, and a gated activation join its gradients."""
+    """Let a matmul or a permutation do the sum beside it, and a gated activation join its
+    gradients."""
     readers = Counter([*graph.outputs, *(value for op in ops for value in op.reads)])
     makers: dict[int, Op] = {}
 
@@ -79,6 +80,11 @@ def _with_fewer_passes(ops: list[Op], graph: Graph) -> list[Op]:
             (first, second), specs = map(sole_maker, op.reads), [graph.specs[v] for v in op.reads]
             if first and second and specs[0] == specs[1]:
                 op = _in_one_pass(op, first, second, len(specs[0].shape))
+        elif op.name == "piper.permute_rows" and (total := sole_maker(op.reads[0])):
+            alike = [graph.specs[value] for value in total.reads] == [graph.specs[op.reads[0]]] * 2
+            matrices = alike and len(graph.specs[op.reads[0]].shape) == 2
+            if total.target == "aten.add.Tensor" and matrices and not total.kwargs:
+                op = replace(op, target="piper.permute_sum.default", args=(*total.args, op.args[1]))
         makers.update(dict.fromkeys(op.results, op))
         changed.append(op)
     return changed

@@ -194,34 +194,54 @@ class TensorParallel:
         return exchange("all_reduce", name, spec)
 
     def _pieces(self, run: Run) -> list[Run]:
-        """A loss over a divided vocabulary needs a collective halfway."""
-        halves = _halves(run.graph)
+        """A loss over a divided vocabulary needs a collective halfway. So does a balance loss over
+        tokens that each rank routes by itself."""
+        halves = _halves(run.graph, self._routes_locally and self.sharding.sequence_parallel)
         if halves is None:
             return [run]
+        first, second = halves
         names = dict(zip(run.graph.inputs, run.inputs, strict=True))
         flowing = {value for value, name in names.items() if name in self._script.differentiable}
-        for op in halves[0].ops:
+        for op in first.ops:
             if op.name != "aten.detach" and not flowing.isdisjoint(op.reads):
                 flowing.update(v for v in op.results if run.graph.specs[v].dtype.is_floating_point)
-        names.update({value: f"%{run.number}:{value}" for value in halves[0].outputs})
-        self._script.differentiable.update(names[v] for v in flowing & {*halves[0].outputs})
-        first = replace(run, graph=halves[0], outputs=tuple(names[v] for v in halves[0].outputs))
-        second = replace(run, graph=halves[1])
+        results = [*zip(run.graph.outputs, run.outputs, strict=True)]
+        between = {v: f"%{run.number}:{v}" for v in first.outputs if v not in run.graph.outputs}
+        self._script.differentiable.update(name for v, name in between.items() if v in flowing)
+        early = [name for value, name in results if value in first.outputs]
+        late = [name for value, name in results if value not in first.outputs]
+        names |= {value: name for value, name in results if value in first.outputs} | between
         return [
-            replace(half, inputs=tuple(names[v] for v in half.graph.inputs))
-            for half in (first, second)
+            replace(run, graph=half, inputs=tuple(names[v] for v in half.inputs), outputs=made)
+            for half, made in ((first, (*early, *between.values())), (second, tuple(late)))
         ]
 
 
 @functools.lru_cache(maxsize=256)
-def _halves(graph: Graph) -> tuple[Graph, Graph] | None:
+def _halves(graph: Graph, routes_locally: bool) -> tuple[Graph, Graph] | None:
+    """Each half returns its share of the outputs, and the first then what the second needs."""
     scores = [value for op in graph.ops if op.name == "piper.token_scores" for value in op.results]
-    if not scores:
+    counted = {op.results[1] for op in graph.ops if op.name == "piper.dispatch"}
+    if scores:
+        first = ancestors(graph.ops, scores)
+    elif routes_locally and counted:
+        first = []
+        for op in graph.ops:
+            if counted.isdisjoint(op.reads):
+                first.append(op)
+            else:
+                counted.update(op.results)
+    else:
         return None
-    first = ancestors(graph.ops, scores)
     made = {value for op in first for value in op.results}
-    second = subgraph(ancestors(graph.ops, graph.outputs, made), graph.outputs, graph.specs)
-    return subgraph(first, [v for v in second.inputs if v in made], graph.specs), second
+    late = [value for value in graph.outputs if value not in made]
+    second = subgraph(ancestors(graph.ops, late, made), late, graph.specs)
+    # Only sums over tokens may be left for after the counts are added up.
+    if not scores and (not late or any(len(graph.specs[v].shape) > 1 for v in second.inputs)):
+        return None
+    early = [value for value in graph.outputs if value in made]
+    between = [value for value in second.inputs if value in made and value not in early]
+    return subgraph(first, [*early, *between], graph.specs), second
 
 
 @functools.lru_cache(maxsize=1024)

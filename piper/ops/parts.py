@@ -82,6 +82,14 @@ def permute_rows(rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
     return rows.index_select(0, order)
 
 
+@piper_op("permute_sum")
+def permute_sum(rows: Tensor, other: Tensor, order: Tensor) -> Tensor:
+    """`permute_rows` of `rows + other`, the gradients from two of the experts' matmuls."""
+    if fused.runs_on(rows):
+        return fused.routing.gather(rows, order, plus=other)
+    return (rows + other).index_select(0, order)
+
+
 literal.register_fake(
     lambda _, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device)
 )
@@ -95,6 +103,7 @@ regroup.register_fake(
     lambda c, rows: (c.new_empty(rows), c.new_empty(rows), c.new_empty(c.shape[1]))
 )
 permute_rows.register_fake(lambda rows, *_: rows.new_empty(rows.shape))
+permute_sum.register_fake(lambda rows, *_: rows.new_empty(rows.shape))
 
 
 def _keep_take(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -34,7 +34,7 @@ _OPAQUE_ON_GPU = (
     "piper.combine",
     "piper.dispatch",
     "piper.embedding_part",
-    "piper.permute_rows",
+    "piper.permute",
     "piper.regroup",
     "piper.rotary",
 )

@@ -133,6 +133,7 @@ def test_regrouping_sorts_rows_by_expert_and_then_by_sender():
     assert totals.tolist() == [5, 0, 605]
     rows = torch.randn(len(owners), 5)
     assert torch.equal(piper.permute_rows(rows, order, inverse), rows[order])
+    assert torch.equal(piper.permute_sum(rows, rows.exp(), order), (rows + rows.exp())[order])
 
 
 def test_a_part_of_an_embedding_and_its_gradient():

@@ -49,13 +49,16 @@ def offsets(counts: Tensor) -> Tensor:
     return ends
 
 
-def gather(x: Tensor, index: Tensor, divisor: int = 1, first: int = 0) -> Tensor:
-    """Rows `index // divisor - first` of `x`, and zeros for those that it does not have."""
+def gather(
+    x: Tensor, index: Tensor, divisor: int = 1, first: int = 0, plus: Tensor | None = None
+) -> Tensor:
+    """Rows `index // divisor - first` of `x + plus`, and zeros for those that it does not have."""
     x, index = matrix(x), index.contiguous()
+    plus = None if plus is None else plus.contiguous()
     out = x.new_empty((*index.shape, x.shape[1]))
     grid, sizes = tiling(index.numel(), x.shape[1])
     _gather_rows[grid](
-        out, x, x.stride(0), len(x), index, first, index.numel(), x.shape[1], divisor, **sizes
+        out, x, x.stride(0), plus, len(x), index, first, index.numel(), x.shape[1], divisor, **sizes
     )
     return out
 
@@ -139,12 +142,16 @@ def _invert(inverse: Pointer, order: Pointer, rows: Number, RUN: tl.constexpr) -
 
 @triton.jit(do_not_specialize=["held", "rows"])
 def _gather_rows(
-    out: Pointer, x: Pointer, stride: Number, held: Number, index: Pointer, first: Number,
-    rows: Number, width: Number, DIVISOR: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out: Pointer, x: Pointer, stride: Number, plus: Pointer, held: Number, index: Pointer,
+    first: Number, rows: Number, width: Number, DIVISOR: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column, inside = place(rows, width, ROWS, COLUMNS)
     source = tl.load(index + row, row < rows, 0).to(tl.int64) // DIVISOR - first
-    values = tl.load(x + source * stride + column, inside & (source >= 0) & (source < held), 0)
+    found = inside & (source >= 0) & (source < held)
+    values = tl.load(x + source * stride + column, found, 0)
+    if plus is not None:
+        values = values.to(tl.float32) + load(plus + source * width + column, found)
     tl.store(out + row * width + column, values, inside)
 
 
