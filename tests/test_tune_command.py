@@ -18,7 +18,7 @@ from piper.commands.output import seconds_text
 from piper.errors import OutOfMemoryError
 from piper.job import load_job
 from piper.schedules.strategy import Strategy
-from profiles import load_profile
+from profiles import load_profile, overlay, save_profile
 from sim import refine
 from tune import hardware, report, workers
 from tune.candidates import Candidate, Predicted, frontier, ranked, shortlist
@@ -51,7 +51,14 @@ def call(command, *args):
 
 
 def gib_for(usable_mib):
-    return (load_profile("h100").device.context_bytes.value + usable_mib * 2**20) / 2**30
+    device = load_profile("h100").device
+    return (device.context_bytes.value + device.workspace_bytes.value + usable_mib * 2**20) / 2**30
+
+
+def small_devices(usable_mib):
+    """Flags for GPUs whose communicators hold nothing, since a tiny model is lost beside them."""
+    save_profile(overlay(load_profile("h100"), {"network": {"communicator": None}}), "bare.json")
+    return "--profile", "bare.json", "--memory-gib", gib_for(usable_mib)
 
 
 def test_the_files_reproduce_the_winner(job):
@@ -84,9 +91,8 @@ def test_the_summary_fits_80_columns_and_says_what_is_simulated(job):
 @pytest.mark.parametrize("usable_mib", [0.1, 1.3])
 def test_when_nothing_fits_it_says_by_how_much_and_the_advice_works(job, usable_mib):
     """In 0.1 MiB not even the state fits; in 1.3 MiB the activations do not."""
-    gib = gib_for(usable_mib)
-    fixed = ("--trials", 2, "--zero", 0, "--microbatches", 1)
-    result = call(tune.cli, job, *fixed, "--memory-gib", gib)
+    fixed = ("--trials", 2, "--zero", 0, "--microbatches", 1, *small_devices(usable_mib))
+    result = call(tune.cli, job, *fixed)
     assert result.exit_code == 2 and not Path("piper-out/best.toml").exists()
     assert "MiB more than the" in result.stderr and "make it fit" in result.stderr
     assert ("to the search: " in result.stderr) == (usable_mib > 1)
@@ -94,9 +100,16 @@ def test_when_nothing_fits_it_says_by_how_much_and_the_advice_works(job, usable_
     assert call(tune.cli, job, *fixed, "--memory-gib", advised).exit_code == 0
 
 
+def test_the_advice_on_memory_leaves_room_for_communicators(job):
+    result = call(tune.cli, job, "--trials", 2, "--memory-gib", gib_for(20))
+    assert result.exit_code == 2 and "MiB NCCL buffers" in result.stderr
+    advised = result.stderr.split("memory_gib = ")[1].split()[0]
+    assert call(tune.cli, job, "--trials", 2, "--memory-gib", advised).exit_code == 0
+
+
 def test_more_devices_are_advised_only_with_a_plan_that_fits_on_them(job):
     """Replicas alone shrink nothing, so the fixed fields must go too."""
-    flags = ("--zero", 0, "--pp", 1, "--global-batch", 8, "--memory-gib", gib_for(0.6))
+    flags = ("--zero", 0, "--pp", 1, "--global-batch", 8, *small_devices(0.6))
     advice = call(tune.cli, job, *flags).stderr
     assert re.search(r"devices = \d+, leaving zero, pp, tp to the search: .* needs", advice)
 

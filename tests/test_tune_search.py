@@ -15,7 +15,7 @@ from piper.models import Transformer, preset
 from piper.schedules.families import FAMILIES
 from piper.schedules.strategy import Strategy
 from piper.subject import capture_subject
-from profiles import Cluster, load_profile
+from profiles import Cluster, load_profile, overlay
 from sim import simulate
 from tune import bench, evaluate
 from tune.axes import strategy_space
@@ -43,13 +43,13 @@ def subject(name="tiny", compute_dtype=None, layers=4):
 
 
 def problem(devices=4, fixed=None, listed=None, name="tiny", usable_bytes=None, per_node=None):
-    gib = None
+    profile, gib = H100, None
     if usable_bytes:
-        device = H100.device
-        gib = (
-            usable_bytes / (1 - device.allocator_headroom.value) + device.context_bytes.value
-        ) / 2**30
-    cluster = Cluster(H100, devices_per_node=per_node, memory_gib=gib)
+        # A tiny model would be lost beside its communicators.
+        profile, device = overlay(H100, {"network": {"communicator": None}}), H100.device
+        taken = device.context_bytes.value + device.workspace_bytes.value
+        gib = (usable_bytes / (1 - device.allocator_headroom.value) + taken) / 2**30
+    cluster = Cluster(profile, devices_per_node=per_node, memory_gib=gib)
     return Problem(subject(name), cluster, devices, fixed or {}, listed or {}, 32)
 
 
@@ -197,6 +197,19 @@ def test_the_search_finds_the_optimum_within_the_memory_limit(limited):
     found = search(posed, Budget(len(predictions) // 3))
     assert found.candidates[0].predicted.step_seconds == pytest.approx(min(fitting), rel=1e-5)
     assert all(candidate.predicted.fits for candidate in found.candidates)
+
+
+def test_the_search_counts_each_plans_own_communicators():
+    """ZeRO-3 has the least tensors here, but needs a second communicator."""
+    fixed, listed = {**PLAIN, "pp": 1, "recompute": "none", "microbatches": 1}, {"zero": [1, 3]}
+    gib = 2 + 1.5 * H100.network.communicator.collective_bytes.value / 2**30
+    posed = Problem(subject(layers=48), Cluster(H100, memory_gib=gib), 2, fixed, listed, 32)
+    estimator, evaluator = Estimator(posed), evaluate.Evaluator(posed)
+    for point in strategy_space(posed).points():
+        seen = evaluator.inspect(estimator.strategy(point))
+        assert seen.usable_memory_bytes == estimator(point).usable_memory_bytes
+        assert seen.fits == (point["zero"] == 1)
+    assert {found.strategy.zero for found in search(posed, Budget(4)).candidates} == {1}
 
 
 def test_a_small_space_is_exhausted():

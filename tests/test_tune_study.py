@@ -13,6 +13,7 @@ from test_tune_command import JOB, gib_for
 import tune
 from piper.errors import InputError
 from piper.job import load_job
+from profiles import load_profile, overlay, save_profile
 from tune import evaluate
 from tune.journal import journal_at
 from tune.study import Record
@@ -62,6 +63,31 @@ def test_a_copied_search_is_taken_up_without_a_new_trial():
     assert Path("elsewhere/out/study.log").read_bytes() == Path("out/study.log").read_bytes()
     with pytest.raises(InputError, match="differs in its seed"):
         tuned(0, "elsewhere/out", seed=1)
+
+
+def test_a_study_from_before_communicators_were_counted_is_taken_up(monkeypatch):
+    """Its profile lacks the later figures, and its trials their usable memory."""
+    later = {
+        "device": {"workspace_bytes": None},
+        "network": {"communicator": None},
+        "interference": {"waiting": None},
+    }
+    save_profile(overlay(load_profile("h100"), later), "older.json")
+    Path("job.toml").write_text(JOB.replace("h100", "older.json"))
+
+    def figures_then(profile):
+        return profile.model_dump(mode="json", exclude={k: {*keys} for k, keys in later.items()})
+
+    def trial_then(*, user_attrs, **fields):
+        del user_attrs["usable_memory_bytes"]
+        return optuna.trial.create_trial(user_attrs=user_attrs, **fields)
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("tune.study._figures", figures_then)
+        earlier.setattr("tune.study.create_trial", trial_then)
+        first = tuned(3)
+    assert tuned(0).candidates == first.candidates
+    assert len(tuned(5).candidates) == 5 and len(studies()) == 1
 
 
 def test_another_jobs_study_is_kept_and_not_mixed_in():

@@ -21,8 +21,9 @@ def usable_memory_bytes(cluster: Cluster, point: Any, teams: Teams) -> int:
         (_COLLECTIVES, teams.tp),
         (Use(collectives=True, all_to_all=True), teams.ep),
         *[(_COLLECTIVES, team) for team in replicas] * (1 + apart),
-        # For the weights that tensor parallelism leaves whole, and for the step's totals.
-        *[(_LIGHT, teams.tp)] * (1 + apart),
+        # Tensor parallelism leaves norms whole, which are small, and routers, which are not.
+        *[(_COLLECTIVES if point["ep"] > 1 else _LIGHT, teams.tp)] * (1 + apart),
+        # The step's totals.
         (_LIGHT, teams.pp),
         *[(Use(sends=True), teams.pp), (Use(receives=True), teams.pp)] * min(point["pp"] - 1, 2),
     ]
