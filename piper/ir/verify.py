@@ -77,6 +77,7 @@ class _Memory:
         self._effects: Callable[[ir.Instruction], tuple[Effects, Effects]] = functools.cache(
             _scoped
         )
+        self._touched = functools.cache(_touched)
         self._live: dict[int | None, set[Buffer]] = {None: set(plan.resident)}
         self._live.update({microbatch: set(plan.feeds) for microbatch in plan.microbatches})
         self._empty: set[Buffer] = set()
@@ -159,21 +160,15 @@ class _Memory:
         live -= effects.frees
         live |= effects.makes
 
-    def _touched(self, operation: _Shared) -> list[tuple[int | None, Buffer, bool]]:
-        scoped = zip((None, operation[1]), self._effects(operation[0]), strict=True)  # type: ignore[arg-type]
-        return [
-            (scope, buffer, buffer in effects.writes or buffer in effects.makes)
-            for scope, effects in scoped
-            for buffer in effects.uses | effects.makes
-        ]
-
     def _start(self, operation: _Shared) -> None:
         if operation in self._unfinished:
             raise PlanError("its last dispatch has not been waited for")
         self._unfinished.add(operation)
         self._running[operation[0].stream].append(operation)
-        for scope, buffer, writes in self._touched(operation):
-            self._held[scope].setdefault(buffer, []).append((operation, writes))
+        for buffer, writes in self._touched(operation[0]):
+            self._held[None if buffer.shared else operation[1]].setdefault(buffer, []).append(
+                (operation, writes)
+            )
 
     def _finish(self, operation: _Shared) -> None:
         """A stream runs in order, so all that came before on it has ended too."""
@@ -182,11 +177,17 @@ class _Memory:
         while operation in self._unfinished:
             ended = self._running[operation[0].stream].popleft()
             self._unfinished.remove(ended)
-            for scope, buffer, writes in self._touched(ended):
-                holders = self._held[scope][buffer]
-                holders.remove((ended, writes))
-                if not holders:
-                    del self._held[scope][buffer]
+            for buffer, writes in self._touched(ended[0]):
+                held = self._held[None if buffer.shared else ended[1]]
+                held[buffer].remove((ended, writes))
+                if not held[buffer]:
+                    del held[buffer]
+
+
+def _touched(operation: ir.Communication) -> list[tuple[Buffer, bool]]:
+    """The buffers that an operation holds while it runs, and whether it writes each."""
+    effects = effects_of(operation)
+    return [(b, b in effects.writes or b in effects.makes) for b in effects.uses | effects.makes]
 
 
 def _scoped(instruction: ir.Instruction) -> tuple[Effects, Effects]:

@@ -16,6 +16,7 @@ from piper.job.source import LanguageSource
 from piper.job.tables import ModelTable
 from piper.job.text import shown
 from piper.models import PRESETS
+from piper.releases import check_transformers
 from piper.storage.pretrained import INDEX_FILE, WEIGHTS_FILE, Found
 from piper.subject import Subject
 
@@ -131,6 +132,7 @@ def _config(name: str) -> Any:
         failure = f"'{name}' is no preset or folder, and could not be had from Hugging Face"
         mend = f"Or use a preset. {suggest(name.rpartition('/')[2].lower(), PRESETS)}"
     transformers = _transformers(f"{failure} without transformers. {mend}\n")
+    check_transformers()
     with _explained(failure, mend):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:

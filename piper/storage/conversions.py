@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from piper.releases import check_transformers
 from piper.storage.blocks import Stored
 
 # For each of a converter's source patterns, the keys that match it and their tensors.
@@ -26,6 +27,7 @@ class Converted(NamedTuple):
 
 
 def converted(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored | Converted]:
+    check_transformers()
     from transformers import conversion_mapping
     from transformers import core_model_loading as loading
 
@@ -57,6 +59,7 @@ def converted(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored | C
 
 def reverted(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Under the keys, and in the forms, that `save_pretrained` would write."""
+    check_transformers()
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, tensors)
