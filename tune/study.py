@@ -162,8 +162,8 @@ class Record:
             labels = [_label(choice) for choice in axis.choices]
             point[axis.name] = axis.choices[labels.index(frozen.params[axis.name])]
         # Earlier releases gave every plan the same memory, and so did not store it.
-        stored = {"usable_memory_bytes": self._problem.cluster.usable_memory_bytes}
-        stored |= frozen.user_attrs
+        usable = self._problem.cluster.usable_memory_bytes
+        stored: dict[str, Any] = {"usable_memory_bytes": usable, **frozen.user_attrs}
         fields = {f.name: stored[f.name] for f in dataclasses.fields(Trial)[1:]}
         # The file may lie elsewhere on this machine.
         fields["strategy"] = Strategy(

@@ -184,7 +184,7 @@ class _Memory:
                     del held[buffer]
 
 
-def _touched(operation: ir.Communication) -> list[tuple[Buffer, bool]]:
+def _touched(operation: ir.Instruction) -> list[tuple[Buffer, bool]]:
     """The buffers that an operation holds while it runs, and whether it writes each."""
     effects = effects_of(operation)
     return [(b, b in effects.writes or b in effects.makes) for b in effects.uses | effects.makes]

@@ -68,26 +68,23 @@ def sequences(jobs: list[Job], groups: Groups, pass_of: Callable[[Task], Pass]) 
         own.extend(_with_receives(job, run, due, pass_of) if due else run)
         for task in job.tasks:
             for edge, receiver in task.sends:
-                key = (
-                    edge,
-                    *(
-                        end.region and end.region.placements[task.microbatch]
-                        for end in (task, receiver)
-                    ),
-                )
+                key = (edge, _placement(task), _placement(receiver))
                 if key not in messages:
                     messages[key] = _message(edge, task, receiver, groups)
-                send, sent, receive, received = (
-                    Item(unit, task.microbatch) for unit in messages[key]
-                )
-                own.append(send)
-                receiving[receiver.group].append((job.end, receive))
-                arrivals.setdefault(receiver, []).append(received)
+                message, microbatch = messages[key], task.microbatch
+                own.append(Item(message.send, microbatch))
+                receiving[receiver.group].append((job.end, Item(message.receive, microbatch)))
+                arrivals.setdefault(receiver, []).append(Item(message.received, microbatch))
+                sent = Item(message.sent, microbatch)
                 # By the time its receiver is done with it, waiting for a send costs nothing.
                 heapq.heappush(unfinished, (ends[receiver], next(serial), sent))
     for own, unfinished in zip(items, sending, strict=True):
         own.extend(item for *_, item in sorted(unfinished))
     return items
+
+
+def _placement(task: Task) -> object:
+    return task.region and task.region.placements[task.microbatch]
 
 
 def _with_receives(
