@@ -1,14 +1,15 @@
 """Fit the shipped profiles to published measurements, and print the errors on held-out rows.
 
-    python -m experiments.fit_profiles DATA_DIR [--out DIR]
+    python -m experiments.fit_profiles DATA_DIR [--training FILE] [--trace FILE] [--out DIR]
 
 DATA_DIR holds gemm.csv, attention.csv, moe.csv and collectives.csv; docs/profiles.md has their
-sources. Each curve is fitted through the code that later prices with it.
+sources and those of the two files. Each curve is fitted through the code that later prices with it.
 """
 
 import argparse
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
+from experiments.trace_prices import read_trace
 from piper.errors import InputError
 from piper.ir.work import Kind, Work
 from profiles import Cluster, Profile, overheads, overlay, save_profile
@@ -27,6 +29,8 @@ from profiles.format import Figure, Origin, OriginKind
 from profiles.kernels import dimensions, op_seconds
 
 OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "p2p")
+TRAINING = "hardware-modern/attention-training.csv"
+TRACE = "traces/h100-qwen-forward-shapes.json.gz"
 HELD_OUT_EVERY = 4
 MOST_ROWS = 1500
 # Training spends its time in long operations, so they count for more in a fit.
@@ -34,6 +38,9 @@ LONG_SECONDS = 2e-4
 LONG_WEIGHT = 3
 # In published runs, products take as long as their curve says on A100, and longer on later GPUs.
 SUSTAINED_SHARES = {"h100": 0.87, "h200": 0.87, "b200": 0.78}
+# Streaming multiprocessors times their clock in GHz, which sets the rate of index arithmetic.
+ISSUE_RATES = {"a100": 108 * 1.41, "h100": 132 * 1.98, "h200": 132 * 1.98, "b200": 148 * 1.965}
+FLASH_KERNELS = ("flash_attention_2", "torch_flash", "torch_sdpa")
 
 
 class Datasheet(NamedTuple):
@@ -58,6 +65,9 @@ DATASHEETS = {
 CREDITS = {
     "aic": "NVIDIA, aiconfigurator-core 0.12.0 (Apache-2.0)",
     "ett": "Zhang et al., arXiv:2509.22832, DebarghaG/estimate-train-time (MIT)",
+    "cudnn": "NVIDIA/cudnn-frontend (MIT) and SandAI-org/MagiAttention (Apache-2.0), benchmarks",
+    "flash": "the same, and Dao-AILab/flash-attention (BSD-3-Clause)",
+    "trace": "a profiler trace of Qwen1.5-0.5B on H100: AMD-AGI/TraceLens (MIT)",
     "vidur": "microsoft/vidur (MIT)",
     "fabric": "H100 and H200 with 8 x 400 Gb/s: xxrjun/nccl-tests-cluster and GoogleCloudPlatform/"
     "cluster-toolkit (Apache-2.0), aws-samples/awsome-distributed-training (MIT-0), "
@@ -157,16 +167,21 @@ def gemm_samples(rows: pd.DataFrame) -> list[Sample]:
     return [Sample([product("matmul", 1, m, n, k)], seconds) for m, n, k, seconds in cases]
 
 
-def attention_samples(rows: pd.DataFrame, kind: Kind) -> list[Sample]:
+def attention_samples(rows: pd.DataFrame, flash: bool = False) -> list[Sample]:
+    """A row times the forward pass, the backward pass or both."""
     samples = []
-    columns = ["batch", "heads", "kv_heads", "seq", "head_dim", "causal", "seconds"]
-    for batch, heads, kv_heads, seq, size, causal, seconds in rows[columns].itertuples(index=False):
-        flops = 4 * batch * heads * seq * seq * size // (1 + causal)
-        nbytes = 4 * batch * (heads + kv_heads) * seq * size
-        if kind == "attention_backward":
-            flops, nbytes = flops * 5 // 2, nbytes * 2
+    sizes = ["batch", "heads", "kv_heads", "seq", "head_dim", "v_head_dim", "causal"]
+    cases = rows[[*sizes, "direction", "seconds"]].itertuples(index=False)
+    for batch, heads, kv_heads, seq, size, value_size, causal, direction, seconds in cases:
+        flops = 2 * batch * heads * seq * seq * (size + value_size) // (1 + causal)
+        nbytes = 2 * batch * (heads + kv_heads) * seq * (size + value_size)
         dims = (batch, heads, kv_heads, seq, seq, size, causal)
-        samples.append(Sample([Work(kind, kind, torch.bfloat16, flops, nbytes, dims)], seconds))
+        forward = Work("attention", "attention", torch.bfloat16, flops, nbytes, dims, flash=flash)
+        backward = replace(
+            forward, kind="attention_backward", flops=flops * 5 // 2, bytes=nbytes * 2
+        )
+        passes = {"fwd": [forward], "bwd": [backward], "fwd+bwd": [forward, backward]}
+        samples.append(Sample(passes[direction], seconds))
     return samples
 
 
@@ -231,27 +246,65 @@ def fit_kernel(
     return changed(fit(label, samples, start, lambda v, rows: op_times(changed(v), rows)))
 
 
-def fit_attention(
-    profile: Profile, rows: pd.DataFrame, kind: Kind, source: str, softmax_width: float | None
-) -> Profile:
-    start = {"efficiency": 0.7, "floor_seconds": 1e-5, "startup_depth": 100, "tail_outputs": 5e3}
-    fixed = {"tile": 128, "tail_depth": 2**14}
-    if softmax_width is None:
-        start["softmax_width"] = 20
-        return fit_kernel(profile, kind, attention_samples(rows, kind), source, start, **fixed)
-    samples = attention_samples(rows, kind)
-    return fit_kernel(profile, kind, samples, source, start, softmax_width=softmax_width, **fixed)
+def fit_attention(profile: Profile, rows: pd.DataFrame, source: str, flash: bool) -> Profile:
+    """Both directions at once, since some rows time only their sum."""
+    samples, prefix = attention_samples(rows, flash), "flash_" * flash
+    start = {"efficiency": 0.6, "floor_seconds": 1e-5, "startup_depth": 100, "tail_outputs": 5e3}
+    start["softmax_width"] = 20
+    fixed = {"tile": 128, "tail_depth": 2**14, "dtypes": ("bf16", "fp16")}
+    fixed["origin"] = Origin(kind="fitted", source=source)
+    kinds = ("attention", "attention_backward")
+    ranges = {
+        kind: ranges_of(
+            [dimensions(w) for sample in samples for w in sample.case if w.kind == kind]
+        )
+        for kind in kinds
+    }
+
+    def changed(values: Values) -> Profile:
+        curves = {
+            prefix + kind: fixed | {"ranges": ranges[kind]} | {n: values[kind + n] for n in start}
+            for kind in kinds
+        }
+        return overlay(profile, {"curves": curves})
+
+    both = {kind + name: value for kind in kinds for name, value in start.items()}
+    label = f"{profile.name} {prefix}attention, both ways ({source})"
+    return changed(fit(label, samples, both, lambda v, rows: op_times(changed(v), rows)))
+
+
+def fit_attentions(profile: Profile, data: dict[str, pd.DataFrame]) -> Profile:
+    """The A100's best kernel is FlashAttention-2. The H100 and H200 have one chip, and few rows
+    each, so they share theirs."""
+    if profile.name == "a100":
+        rows = data["attention"].query("source == 'ett'")
+        return fit_attention(profile, rows.assign(v_head_dim=rows.head_dim), "ett", False)
+    gpus = ["B200"] if profile.name == "b200" else ["H100-SXM", "H200-SXM"]
+    rows = data["training"].query("deterministic != 1 and dtype in ('bf16', 'fp16')")
+    rows = rows[rows.gpu.isin(gpus) & rows.window.isna()]
+    profile = fit_attention(profile, rows[rows.kernel.str.contains("cudnn")], "cudnn", False)
+    return fit_attention(profile, rows[rows.kernel.isin(FLASH_KERNELS)], "flash", True)
+
+
+def with_strided_rate(profile: Profile, trace: Path) -> Profile:
+    """The rate of an H100's long strided kernels, scaled to the profile's own multiprocessors."""
+    timed = [op for op in read_trace(trace)[0] if op.work.strided_elements >= 2**20]
+    floor = profile.device.kernel_floor_seconds.value
+    rate = sum(work.strided_elements for work, _ in timed) / sum(s - floor for _, s in timed)
+    rate *= ISSUE_RATES[profile.name] / ISSUE_RATES["h100"]
+    kind: OriginKind = "fitted" if profile.name == "h100" else "assumed"
+    figure = Figure.of(float(f"{rate:.3g}"), kind, "trace")
+    return overlay(profile, {"device": {"strided_elements_per_second": figure}})
 
 
 def borrowed(curve: Any, source: str, **changes: float) -> Any:
     return curve.model_copy(update={"origin": Origin(kind="assumed", source=source), **changes})
 
 
-def fit_kernels(name: str, data: dict[str, pd.DataFrame], trained: Profile | None) -> Profile:
-    """`trained` has the one pair of attention curves that was timed in both directions."""
-    gemm, attention, moe = (
+def fit_kernels(name: str, data: dict[str, pd.DataFrame]) -> Profile:
+    gemm, moe = (
         data[table][(data[table].gpu == DATASHEETS[name].gpu) & (data[table].source != "ett")]
-        for table in ("gemm", "attention", "moe")
+        for table in ("gemm", "moe")
     )
     profile = fit_memory(datasheet_profile(name), gemm)
     start = {"efficiency": 0.8, "floor_seconds": 3e-6, "startup_depth": 50}
@@ -268,14 +321,7 @@ def fit_kernels(name: str, data: dict[str, pd.DataFrame], trained: Profile | Non
         profile = fit_kernel(
             profile, "grouped_matmul", moe_samples(balanced), "aic", start, **fixed
         )
-    if trained is None:
-        return profile
-    forward, backward = trained.curves["attention"], trained.curves["attention_backward"]
-    profile = fit_attention(profile, attention, "attention", "aic", forward.softmax_width)
-    own = profile.curves["attention"].efficiency
-    efficiency = round(backward.efficiency * own / forward.efficiency, 3)
-    backward = borrowed(backward, "the A100's ratio to forward: ett", efficiency=efficiency)
-    return overlay(profile, {"curves": {"attention_backward": backward}})
+    return fit_attentions(profile, data)
 
 
 def fit_collective(
@@ -338,22 +384,21 @@ def fit_network(profile: Profile, rows: pd.DataFrame, h100: Profile | None) -> P
     return profile
 
 
-def fit_profiles(folder: Path) -> list[Profile]:
+def fit_profiles(folder: Path, training: Path, trace: Path) -> list[Profile]:
     data = {}
     for table in ("gemm", "attention", "moe", "collectives"):
         if not (path := folder / f"{table}.csv").is_file():
             raise InputError(f"{path}: there is no such file. Name the folder of the four tables.")
         data[table] = pd.read_csv(path)
+    if not training.is_file():
+        raise InputError(f"{training}: there is no such file. Name it with --training.")
+    data["training"] = pd.read_csv(training)
     print("| curve | rows held out | mean error | 90th percentile | mean, from 0.2 ms |")
     print("|---|---|---|---|---|")
-    ett = data["attention"][data["attention"].source == "ett"]
-    trained = fit_kernels("a100", data, None)
-    trained = fit_attention(trained, ett[ett.direction == "fwd"], "attention", "ett", None)
-    trained = fit_attention(trained, ett[ett.direction == "bwd"], "attention_backward", "ett", None)
-    h100 = fit_network(fit_kernels("h100", data, trained), data["collectives"], None)
-    others = [trained, fit_kernels("h200", data, trained), fit_kernels("b200", data, trained)]
+    h100 = fit_network(fit_kernels("h100", data), data["collectives"], None)
+    others = (fit_kernels(name, data) for name in DATASHEETS if name != "h100")
     fitted = [h100, *(fit_network(profile, data["collectives"], h100) for profile in others)]
-    return [*map(in_training, fitted)]
+    return [with_strided_rate(in_training(profile), trace) for profile in fitted]
 
 
 def in_training(profile: Profile) -> Profile:
@@ -369,9 +414,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Fit the shipped profiles to measurements.")
     parser.add_argument("data_dir", type=Path, help="the folder of gemm.csv and the other tables")
     parser.add_argument("--out", type=Path, default=SHIPPED_FOLDER, help="where to write profiles")
+    parser.add_argument("--training", type=Path, help=f"by default {TRAINING} beside DATA_DIR")
+    parser.add_argument("--trace", type=Path, help=f"by default {TRACE} beside DATA_DIR")
     options = parser.parse_args(arguments)
+    beside = options.data_dir.resolve().parent
+    files = options.training or beside / TRAINING, options.trace or beside / TRACE
     try:
-        for profile in fit_profiles(options.data_dir):
+        for profile in fit_profiles(options.data_dir, *files):
             save_profile(profile, options.out / f"{profile.name}.json")
     except InputError as error:
         print(error, file=sys.stderr)

@@ -17,6 +17,11 @@ Dimension = Literal[
     "batch", "groups", "m", "n", "k", "heads", "queries", "keys", "head_size", "bytes", "ranks"
 ]
 
+_FLASH_CURVES: dict[CurveKind, CurveKind] = {
+    "attention": "flash_attention",
+    "attention_backward": "flash_attention_backward",
+}
+
 # The bounds lie far outside real hardware, and keep every product of figures finite.
 Amount = Annotated[float, Field(ge=0, le=1e24, strict=True)]
 Positive = Annotated[float, Field(ge=1e-12, le=1e24, strict=True)]
@@ -269,3 +274,8 @@ class Profile(Section):
     network: Network
     interference: Interference = Interference()
     tables: Tables = Tables()
+
+    def curve_kind(self, kind: CurveKind, flash: bool) -> CurveKind:
+        """The curve that prices an op. Where FlashAttention-2 has none, it is the best kernel."""
+        own = _FLASH_CURVES.get(kind, kind)
+        return own if flash and own in self.curves else kind

@@ -11,7 +11,7 @@ import torch
 from piper.ir.graph import Ref, Sym
 from piper.ir.kernel import Kernel
 from piper.ir.work import Work
-from profiles.format import CurveKind, Device, Dimension, Dtype, KernelCurve, Profile
+from profiles.format import Device, Dimension, Dtype, KernelCurve, Profile
 from profiles.launches import gpu_launches
 
 _DTYPES: dict[torch.dtype, Dtype] = {
@@ -23,10 +23,6 @@ _DTYPES: dict[torch.dtype, Dtype] = {
     torch.float64: "fp64",
 }
 _ALIGNMENT_BYTES = 16
-_FLASH_CURVES: dict[CurveKind, CurveKind] = {
-    "attention": "flash_attention",
-    "attention_backward": "flash_attention_backward",
-}
 
 
 class KernelCost(NamedTuple):
@@ -101,7 +97,7 @@ def op_seconds(profile: Profile, work: Work) -> tuple[float, bool]:
     unaligned = device.unaligned_slowdown.value > 1 and _is_unaligned(work)
     if unaligned:
         peak /= device.unaligned_slowdown.value
-    curve = profile.curves.get(curve_kind(profile, work.kind, work.flash))
+    curve = profile.curves.get(profile.curve_kind(work.kind, work.flash))
     if curve is None:
         stand_in = profile.curves.get("matmul")
         rate = peak * (stand_in.efficiency if stand_in else 1.0)
@@ -110,12 +106,6 @@ def op_seconds(profile: Profile, work: Work) -> tuple[float, bool]:
     covered = _DTYPES.get(work.dtype) in curve.dtypes and curve.covers(dimensions(work))
     # Near the roofline's corner neither limit is quite reached.
     return curve.floor_seconds + math.cbrt(computing**3 + moving**3), covered and not unaligned
-
-
-def curve_kind(profile: Profile, kind: CurveKind, flash: bool) -> CurveKind:
-    """Where FlashAttention-2 has no curve of its own, it is the GPU's best kernel."""
-    own = _FLASH_CURVES.get(kind, kind)
-    return own if flash and own in profile.curves else kind
 
 
 def _is_unaligned(work: Work) -> bool:

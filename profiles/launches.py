@@ -89,14 +89,18 @@ def _strided_views(kernel: Kernel) -> set[int]:
 
 
 def _strided_elements(op: Op, specs: Mapping[int, Spec], strided: set[int], rows: int) -> int:
-    """PyTorch vectorises an element-wise op only if its operands are dense, and alike."""
     if not op.results or not is_elementwise(op.target):
         return 0
-    result = specs[op.results[0]]
-    operands = [specs[value] for value in op.reads if specs[value].shape]
-    spread = op.name != "aten.cat" and any(spec.shape != result.shape for spec in operands)
-    widened = any(1 < spec.dtype.itemsize < result.dtype.itemsize for spec in operands)
-    return result.numel(rows) if spread or widened or not strided.isdisjoint(op.reads) else 0
+    result, operands = specs[op.results[0]], [specs[v] for v in op.reads if specs[v].shape]
+    fast = strided.isdisjoint(op.reads) and is_vectorised(op.name, result, operands)
+    return 0 if fast else result.numel(rows)
+
+
+def is_vectorised(name: str, result: Spec, operands: Sequence[Spec]) -> bool:
+    """Whether PyTorch vectorises an element-wise op on dense operands: not if it has to broadcast
+    or widen one."""
+    spread = name != "aten.cat" and any(spec.shape != result.shape for spec in operands)
+    return not spread and not any(1 < x.dtype.itemsize < result.dtype.itemsize for x in operands)
 
 
 def fused(

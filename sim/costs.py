@@ -45,9 +45,8 @@ class Costs:
         ops, nbytes = _upkeep_traffic(instruction, optimizer_states)
         launches = 0 if self.host_computes else _upkeep_launches(instruction)
         device, launch = profile.device, ops * profile.host.op_seconds.value
-        seconds = max(ops, launches) * device.kernel_floor_seconds.value + nbytes / memory_rate(
-            device
-        )
+        floors = max(ops, launches) * device.kernel_floor_seconds.value
+        seconds = floors + nbytes / memory_rate(device)
         if self.host_computes:
             seconds, launch = seconds + launch, 0.0
         covered = memory_is_measured(device)

@@ -36,7 +36,8 @@ def fit_curve(
     profile: Profile, products: Sequence[Product], origin: Origin
 ) -> tuple[Profile, Fit] | None:
     """Set the efficiency of the products' curve. None if no product is bound by arithmetic."""
-    kind, dtypes = products[0].kind, tuple(sorted({product.dtype for product in products}))
+    kind = products[0].curve(profile)
+    dtypes = tuple(sorted({product.dtype for product in products}))
     samples = _telling(profile, products)
     if not samples:
         return None
@@ -111,7 +112,8 @@ def _works(product: Product) -> tuple[Work, ...]:
             numel = 2 * batch * size * (heads * queries + kv_heads * keys)
             if kind == "attention_backward":
                 flops, numel = flops * 5 // 2, numel * 2
-        works.append(Work(kind, kind, dtype, flops, numel * dtype.itemsize, dims))
+        nbytes = numel * dtype.itemsize
+        works.append(Work(kind, kind, dtype, flops, nbytes, dims, flash=product.flash))
     if product.moved_bytes:
         works.append(Work("rows", "memory", dtype, 0, product.moved_bytes))
     return tuple(works)

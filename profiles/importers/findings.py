@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from piper.errors import InputError, suggest
-from profiles.format import CurveKind, Dtype
+from profiles.format import CurveKind, Dtype, Profile
 
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "sendrecv", "p2p")
 MAX_RANKS = 2**24
@@ -33,13 +33,20 @@ class Transfer(NamedTuple):
 
 
 class Product(NamedTuple):
-    """The time of ops of one kind, each with `dims` as in `Work`, and of `moved_bytes` besides."""
+    """The time of ops of one kind, each with `dims` as in `Work`, and of `moved_bytes` besides.
+
+    Attention is `flash` if FlashAttention-2 computed it, which need not be the GPU's best kernel.
+    """
 
     kind: CurveKind
     dtype: Dtype
     dims: tuple[tuple[int, ...], ...]
     seconds: float
     moved_bytes: int = 0
+    flash: bool = False
+
+    def curve(self, profile: Profile) -> CurveKind:
+        return profile.curve_kind(self.kind, self.flash)
 
 
 class Fit(NamedTuple):

@@ -40,8 +40,8 @@ def merge(base: Profile, files: Sequence[Findings]) -> Imported:
         result.notes += [f"{file.name}: {note}" for note in dict.fromkeys(file.notes)]
     _add_tables(result, teams)
     for kind in get_args(CurveKind):
-        sources = [file for file in files if any(p.kind == kind for p in file.products)]
-        if products := [p for file in sources for p in file.products if p.kind == kind]:
+        sources = [file for file in files if any(p.curve(base) == kind for p in file.products)]
+        if products := [p for file in sources for p in file.products if p.curve(base) == kind]:
             _move_curve(result, products, _origin([file.name for file in sources]))
     if not result.transfers and not result.fits:
         names = ", ".join(file.name for file in files)

@@ -68,7 +68,8 @@ def product_of(op: Event, seconds: float) -> Product | None:
     (samples, heads, queries, size), (_, kv_heads, keys, _) = left, right
     dims = (samples, heads, kv_heads, queries, keys, size, int(causal == "True"))
     kind: CurveKind = "attention_backward" if backward else "attention"
-    return Product(kind, dtype, (dims,), seconds)
+    flash = "flash" in op.name and "cpu" not in op.name
+    return Product(kind, dtype, (dims,), seconds, flash=flash)
 
 
 def transfer_of(op: Event, seconds: float, default_ranks: int | None) -> Transfer | None:
