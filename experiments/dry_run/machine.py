@@ -41,6 +41,7 @@ class Machine:
             # Tuning by made-up times must not reach the caches that a real GPU would read.
             "TRITON_CACHE_DIR": str(folder.parent / "triton"),
             "TORCHINDUCTOR_CACHE_DIR": str(folder.parent / "inductor"),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
         }
 
 

@@ -111,8 +111,7 @@ class _Sanitizer(_sanitizer.CUDASanitizerDispatchMode):
                 self._report(f"the sanitizer does not see {call.name[:100]}")
 
     def _use(self, name: str, used: list[tuple[Tensor, bool]]) -> None:
-        with _disable_current_modes():
-            shared = [(t, writes) for t, writes in used if t.is_cuda or t.is_pinned()]
+        shared = [(t, writes) for t, writes in used if t.is_cuda or t.is_pinned()]
         ranges = [(*_span(tensor), writes) for tensor, writes in shared]
         if any(tensor.is_cuda for tensor, _ in shared):
             self._access(name, torch.cuda.current_stream().cuda_stream, ranges)

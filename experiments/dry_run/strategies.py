@@ -21,7 +21,8 @@ from sim.costs import Costs
 CASES = {
     **cases.CASES,
     **{f"bf16-{name}": case for name, case in cases.MIXED_CASES.items()},
-    "compiled": cases.Case({"dp": 2, "compile": True}),
+    # On two ranks only, since each compiles for itself.
+    "compiled": cases.Case({"compile": True}),
 }
 _SIZES = ("experts", "expert_ffn", "top_k")
 

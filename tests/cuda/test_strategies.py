@@ -21,7 +21,7 @@ from piper.runtime.streams import CudaStreams
 @pytest.mark.parametrize("model", PRESETS)
 def test_a_strategy_runs_as_planned_and_priced(bench, model, name):
     steps = run_case(bench, model, name)
-    assert len(steps) == 4
+    assert len(steps) == (2 if name == "compiled" else 4)
     assert list(unmatched_traffic(steps)) == []
     for step in steps:
         assert any(call.kind == "nccl" for _, call in step.calls)
