@@ -19,7 +19,7 @@ def print_launches(bench: Bench, cases: Sequence[str]) -> None:
         model, _, name = case.partition("/")
         priced, kernels = Counter[str](), defaultdict[str, Counter[str]](Counter)
         for step in run_case(bench, model, name):
-            priced += step.priced()
+            priced.update(step.priced())
             for op, call in step.launches():
                 kernels[op][_short(call.name)] += 1
         seen = Counter({op: names.total() for op, names in kernels.items()})

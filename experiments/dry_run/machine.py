@@ -1,4 +1,4 @@
-"""The GPUs that the stand-in driver answers for, and the environment that puts a process on them."""
+"""The GPUs that the stand-in answers for, and the environment that puts a process on them."""
 
 import os
 from dataclasses import dataclass

@@ -1,14 +1,15 @@
-"""Find races between streams with `torch.cuda._sanitizer`, extended to all that a worker launches.
+"""Find races between streams, with the stream clocks of `torch.cuda._sanitizer`.
 
-The sanitizer follows events and waits, and knows which arguments an op reads and writes. But it
-sees only ops that pass the dispatcher, tells tensors apart by their first address, and forgets one
-when it is freed. Here it also sees Triton's kernels and NCCL's operations, compares ranges of
-bytes, counts a free as a write, and checks the host's reads of pinned memory.
+Those follow events and waits. The sanitizer's own mode sees only ops that pass the dispatcher,
+tells tensors apart by their first address, and forgets one when it is freed. This one also sees
+Triton's kernels and NCCL's operations, compares ranges of bytes, counts a free as a write, and
+checks the host's reads of pinned memory.
 """
 
 import contextlib
 import ctypes
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -16,17 +17,16 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.triton_kernel_wrap import identify_accessed_tensors
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.cuda import _gpu_trace, _sanitizer
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton import JITFunction
 
 from experiments.dry_run import log
+from experiments.dry_run.triton_stores import written_arguments
 
 _NcclWatcher = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_size_t] * 5)
-# The arguments that each variant of a Triton kernel writes, as PyTorch finds them in its IR.
-_WRITTEN: dict[object, set[str]] = {}
+_FACTORY = re.compile(r"::new_|_like$")
 
 
 class _Access(NamedTuple):
@@ -37,23 +37,11 @@ class _Access(NamedTuple):
     name: str
 
 
-class _Arguments(_sanitizer.ArgumentHandler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.used: list[tuple[Tensor, bool]] = []
-
-    def _handle_argument(
-        self, value: Any, is_write: bool, metadata_only: bool, *_: Any, **__: Any
-    ) -> None:
-        if isinstance(value, Tensor) and not metadata_only:
-            self.used.append((value, is_write))
-
-
-class _Sanitizer(_sanitizer.CUDASanitizerDispatchMode):
+class _Sanitizer(TorchDispatchMode):
     """PyTorch cannot take its callbacks back, so a process has one of these for good."""
 
     def __init__(self) -> None:
-        super(_sanitizer.CUDASanitizerDispatchMode, self).__init__()
+        super().__init__()
         self.syncs = syncs = _sanitizer.StreamSynchronizations()
         self.faults: list[str] | None = None
         self._accesses: dict[int, list[_Access]] = defaultdict(list)
@@ -79,22 +67,23 @@ class _Sanitizer(_sanitizer.CUDASanitizerDispatchMode):
         self.faults, self._seen_up_to = faults, log.position()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        schema, kwargs, inputs, outputs = func._schema, kwargs or {}, _Arguments(), _Arguments()
-        if func is torch.ops.aten.record_stream.default:
-            return func(*args, **kwargs)
-        is_factory = bool(_sanitizer.FACTORY_FUNCTION_REGEX.match(schema.name.partition("::")[2]))
-        inputs.parse_inputs(schema, args, kwargs, is_factory=is_factory)
-        with self.launching(schema.name, inputs.used):
+        schema, kwargs = func._schema, kwargs or {}
+        # These read no more of their arguments than the shape.
+        shapes_only = func is torch.ops.aten.record_stream.default or _FACTORY.search(schema.name)
+        arguments = () if shapes_only else _sanitizer.zip_arguments(schema, args, kwargs)
+        with self.launching(schema.name, _used(arguments, fresh=False)):
             results = func(*args, **kwargs)
-        outputs.parse_outputs(schema, results, is_factory=False)
-        self._use(schema.name, [pair for pair in outputs.used if pair[0].is_cuda])
+        returned = zip(
+            schema.returns, results if len(schema.returns) > 1 else [results], strict=False
+        )
+        self.use(schema.name, [pair for pair in _used(returned, fresh=True) if pair[0].is_cuda])
         return results
 
     @contextlib.contextmanager
     def launching(self, name: str, used: list[tuple[Tensor, bool]]) -> Iterator[None]:
         if not self._depth:
             self.report_unseen()
-        self._use(name, used)
+        self.use(name, used)
         self._depth += 1
         try:
             yield
@@ -110,7 +99,7 @@ class _Sanitizer(_sanitizer.CUDASanitizerDispatchMode):
             if call.is_launch and not harmless:
                 self._report(f"the sanitizer does not see {call.name[:100]}")
 
-    def _use(self, name: str, used: list[tuple[Tensor, bool]]) -> None:
+    def use(self, name: str, used: list[tuple[Tensor, bool]]) -> None:
         shared = [(t, writes) for t, writes in used if t.is_cuda or t.is_pinned()]
         ranges = [(*_span(tensor), writes) for tensor, writes in shared]
         if any(tensor.is_cuda for tensor, _ in shared):
@@ -161,6 +150,21 @@ class _Sanitizer(_sanitizer.CUDASanitizerDispatchMode):
             self.faults.append(fault)
 
 
+def _used(values: Iterable[tuple[torch.Argument, Any]], fresh: bool) -> list[tuple[Tensor, bool]]:
+    """Each tensor that is not merely viewed, and whether it is written. `fresh` ones all are."""
+    return [
+        (tensor, fresh or declared.alias_info is not None)
+        for declared, value in values
+        if declared.alias_info is None or declared.alias_info.is_write
+        for tensor in _tensors(value)
+    ]
+
+
+def _tensors(value: object) -> list[Tensor]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if isinstance(item, Tensor)]
+
+
 def _span(tensor: Tensor) -> tuple[int, int]:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     start = tensor.data_ptr()
@@ -187,17 +191,14 @@ def _watching_triton(sanitizer: _Sanitizer) -> Any:
     run = JITFunction.run
 
     def watched(kernel: JITFunction, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-        named = {p.name: given.get(p.name, p.default) for p in kernel.params}
-        constants = [named[p.name] for p in kernel.params if p.is_constexpr]
-        key = (kernel.fn, repr(constants), *(value is None for value in named.values()))
-        if key not in _WRITTEN:
-            with _disable_current_modes():
-                accessed = identify_accessed_tensors(kernel, named, {})
-            _WRITTEN[key] = {write.name for write in accessed.read_writes.writes}
-        used = [(v, k in _WRITTEN[key]) for k, v in named.items() if isinstance(v, Tensor)]
-        with sanitizer.launching(kernel.__name__, used):
-            return run(kernel, *args, **kwargs)
+        with sanitizer.launching(kernel.__name__, []):
+            compiled = run(kernel, *args, **kwargs)
+        written = written_arguments(compiled.asm["ttir"])
+        named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        sanitizer.use(
+            kernel.__name__, [(t, k in written) for k in named for t in _tensors(named[k])]
+        )
+        return compiled
 
     return mock.patch.object(JITFunction, "run", watched)
 

@@ -40,19 +40,18 @@ class Step:
         return [(op, c) for op, c in self.calls if c.is_launch and SLEEP_KERNEL not in c.name]
 
     def priced(self) -> Counter[str]:
-        """The launches that the simulator charges for each op."""
+        """The launches that the simulator charges, by op."""
         costs, counts = Costs(Cluster(load_profile("h100"))), Counter[str]()
         for instruction, times in Counter(i for i, _ in self.plan.flat()).items():
             if isinstance(instruction, ir.Zero | ir.Norm | ir.Optimize):
-                counts[type(instruction).__name__] += times * getattr(
-                    costs.upkeep(instruction), "launches", 0
-                )
+                counts[type(instruction).__name__] += times * costs.upkeep(instruction).launches
             elif isinstance(instruction, ir.Compute):
-                kernel = instruction.kernel
-                for work in gpu_launches(kernel, instruction.rows()):
-                    if work.kind != "view":
-                        counts[watching.INDUCTOR if kernel.compiled else work.op] += times
-        return counts
+                left, kernel = costs.compute(instruction).launches, instruction.kernel
+                for work in () if kernel.compiled else gpu_launches(kernel, instruction.rows()):
+                    counts[work.op] += times * work.launches
+                    left -= work.launches
+                counts[watching.INDUCTOR if kernel.compiled else "Compute"] += times * left
+        return Counter({op: count for op, count in counts.items() if count})
 
     def launch_error(self) -> float:
         """How many more launches there were than priced, as a share of those priced."""
@@ -112,8 +111,8 @@ def unmatched_traffic(steps: Sequence[Step]) -> Iterator[str]:
             sides = parties[number, call.details["size"]]
             sides.setdefault(rank, []).append((call.name, call.details["bytes"]))
         else:
-            ends = (rank, peer) if call.name == "ncclSend" else (peer, rank)
-            sides = parties[number, 2, *ends]
+            way = (rank, peer) if call.name == "ncclSend" else (peer, rank)
+            sides = parties[number, 2, *way]
             sides.setdefault(call.name, []).append(("message", call.details["bytes"]))
     for (number, size, *ends), sides in parties.items():
         if len(sides) != size or len({tuple(side) for side in sides.values()}) > 1:

@@ -14,6 +14,7 @@ from experiments.dry_run.log import read_logs, recording
 from experiments.dry_run.machine import Machine
 from experiments.dry_run.races import sanitized
 from experiments.dry_run.supplied import rows_by_rank
+from experiments.dry_run.triton_stores import written_arguments
 
 GIB = 2**30
 
@@ -22,6 +23,16 @@ GIB = 2**30
 def twice(source, target, SIZE: tl.constexpr):
     at = tl.arange(0, SIZE)
     tl.store(target + at, 2 * tl.load(source + at))
+
+
+@triton.jit
+def running_sums(source, sums, total, unused, steps):
+    at = tl.arange(0, 16)
+    reading, writing = source + at, sums + at
+    for _ in range(steps):
+        tl.store(writing, tl.load(reading))
+        tl.atomic_add(total, tl.sum(tl.load(reading)))
+        reading, writing = reading + 16, writing + 16
 
 
 def numbers(size=128):
@@ -109,6 +120,11 @@ def test_the_sanitizer_sees_what_triton_writes_to_part_of_a_tensor(waits):
         flat[200:].mean()
     race = f"aten::mean on stream 0 races with twice on stream {side.cuda_stream}"
     assert races == ([] if waits else [race])
+
+
+def test_a_triton_kernels_stores_are_followed_through_a_loop():
+    compiled = running_sums[(1,)](numbers(), numbers(), numbers(), numbers(), 8)
+    assert written_arguments(compiled.asm["ttir"]) == {"sums", "total"}
 
 
 def test_the_sanitizer_sees_inductors_kernels():
