@@ -31,9 +31,11 @@ def built_folder() -> Path:
     folder = Path(sys.prefix, "stand-in", digest.hexdigest()[:12])
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
-        unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
-        _compile(unfinished)
-        unfinished.rename(folder)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            (unfinished := Path(scratch, "build")).mkdir()
+            _compile(unfinished)
+            if not folder.exists():  # another process may have built it meanwhile
+                unfinished.rename(folder)
     return folder
 
 

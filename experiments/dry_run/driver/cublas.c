@@ -33,9 +33,11 @@ cublasStatus_t cublasGetPointerMode(cublasHandle_t handle, cublasPointerMode_t *
                handle->math == CUBLAS_TF32_TENSOR_OP_MATH);                              \
         return 0;                                                                        \
     }
-#define VECTOR(name)                                  \
-    int vector_##name(cublasHandle_t) __asm__(#name); \
-    int vector_##name(cublasHandle_t handle) { return record_plain("kernel", handle->stream, #name), 0; }
+#define VECTOR(name)                                             \
+    int vector_##name(cublasHandle_t) __asm__(#name);            \
+    int vector_##name(cublasHandle_t handle) {                   \
+        return record_plain("kernel", handle->stream, #name), 0; \
+    }
 
 MATMUL(cublasDgemmStridedBatched)
 MATMUL(cublasDgemm_v2)

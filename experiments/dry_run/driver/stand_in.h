@@ -19,7 +19,7 @@
 #define MIB ((size_t)1 << 20)
 
 /* Define a call that changes nothing that we model. The label avoids the header's prototype. */
-#define SUCCEEDS(name)                    \
+#define SUCCEEDS(name)                        \
     int succeeds_##name(void) __asm__(#name); \
     int succeeds_##name(void) { return 0; }
 
