@@ -1,4 +1,4 @@
-"""The GPUs that the stand-in driver answers for, and the environment that puts a process on them."""
+"""The GPUs that the stand-in answers for, and the environment that puts a process on them."""
 
 import os
 from dataclasses import dataclass
@@ -41,6 +41,7 @@ class Machine:
             # Tuning by made-up times must not reach the caches that a real GPU would read.
             "TRITON_CACHE_DIR": str(folder.parent / "triton"),
             "TORCHINDUCTOR_CACHE_DIR": str(folder.parent / "inductor"),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
         }
 
 

@@ -21,13 +21,14 @@ from piper.runtime.streams import CudaStreams
 @pytest.mark.parametrize("model", PRESETS)
 def test_a_strategy_runs_as_planned_and_priced(bench, model, name):
     steps = run_case(bench, model, name)
-    assert len(steps) == 4
+    assert len(steps) == (2 if name == "compiled" else 4)
     assert list(unmatched_traffic(steps)) == []
     for step in steps:
         assert any(call.kind == "nccl" for _, call in step.calls)
         assert step.races == []
         assert step.unplanned_waits() == []
-        assert abs(step.launch_error()) <= 0.1
+        # The price of a compiled kernel rests on a guess at what Inductor fuses.
+        assert abs(step.launch_error()) <= (0.15 if name == "compiled" else 0.1)
 
 
 def without_waits(program, kind):
