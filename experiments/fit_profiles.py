@@ -260,14 +260,20 @@ def fit_attention(profile: Profile, rows: pd.DataFrame, source: str, flash: bool
     works = [work for sample in samples for work in sample.case]
     ranges = {kind: ranges_of([dimensions(w) for w in works if w.kind == kind]) for kind in kinds}
 
+    # Short sequences and narrow heads were timed on FlashAttention-2 only as that sum.
+    shared = ("startup_depth", "softmax_width") if flash else ()
+    keys = {kind: {n: n if n in shared else kind + n for n in start} for kind in kinds}
+
     def changed(values: Values) -> Profile:
         curves = {
-            prefix + kind: fixed | {"ranges": ranges[kind]} | {n: values[kind + n] for n in start}
+            prefix + kind: fixed
+            | {"ranges": ranges[kind]}
+            | {n: values[keys[kind][n]] for n in start}
             for kind in kinds
         }
         return overlay(profile, {"curves": curves})
 
-    both = {kind + name: value for kind in kinds for name, value in start.items()}
+    both = {keys[kind][name]: value for kind in kinds for name, value in start.items()}
     label = f"{profile.name} {prefix}attention, both ways ({source})"
     return changed(fit(label, samples, both, lambda v, rows: op_times(changed(v), rows)))
 

@@ -70,6 +70,8 @@ class FrameworkCosts(Costs):
         self._moved: dict[object, tuple[str, TransferCost]] = {}
         self.synchronous = self._framework.synchronous
         self.instruction_seconds = 0.0
+        # These frameworks post a receive when they have nothing else to do.
+        self.waiting_slowdown = 1.0
         self.communication_launch_seconds *= factors["launch"]
 
     def compute(self, instruction: ir.Compute, expert_load: float = 1.0) -> KernelCost:
