@@ -7,6 +7,7 @@ sources and those of the two files. Each curve is fitted through the code that l
 """
 
 import argparse
+import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -38,8 +39,13 @@ LONG_SECONDS = 2e-4
 LONG_WEIGHT = 3
 # In published runs, products take as long as their curve says on A100, and longer on later GPUs.
 SUSTAINED_SHARES = {"h100": 0.87, "h200": 0.87, "b200": 0.78}
-# Streaming multiprocessors times their clock in GHz, which sets the rate of index arithmetic.
-ISSUE_RATES = {"a100": 108 * 1.41, "h100": 132 * 1.98, "h200": 132 * 1.98, "b200": 148 * 1.965}
+# Their number, and their clock in GHz.
+MULTIPROCESSORS = {
+    "a100": (108, 1.41),
+    "h100": (132, 1.98),
+    "h200": (132, 1.98),
+    "b200": (148, 1.965),
+}
 # The shortest attention kernels in aic's tables take this long.
 ATTENTION_FLOOR_SECONDS = 1.2e-5
 FLASH_KERNELS = ("flash_attention_2", "torch_flash", "torch_sdpa")
@@ -251,10 +257,12 @@ def fit_kernel(
 def fit_attention(profile: Profile, rows: pd.DataFrame, source: str, flash: bool) -> Profile:
     """Both directions at once, since some rows time only their sum."""
     samples, prefix = attention_samples(rows, flash), "flash_" * flash
-    start = {"efficiency": 0.6, "startup_depth": 100, "tail_outputs": 5e3, "softmax_width": 20}
+    start = {"efficiency": 0.6, "startup_depth": 100, "softmax_width": 20}
     fixed = {"tile": 128, "tail_depth": 2**14, "dtypes": ("bf16", "fp16")}
     # No row is short enough to show the floor: a fit would take the benchmark's host for it.
     fixed["floor_seconds"] = ATTENTION_FLOOR_SECONDS
+    # One wave of tiles, as a free fit finds on the A100. Other GPUs' rows all have many heads.
+    fixed["tail_outputs"] = 128 * MULTIPROCESSORS[profile.name][0]
     fixed["origin"] = Origin(kind="fitted", source=source)
     kinds = ("attention", "attention_backward")
     works = [work for sample in samples for work in sample.case]
@@ -296,7 +304,7 @@ def with_strided_rate(profile: Profile, trace: Path) -> Profile:
     timed = [op for op in read_trace(trace)[0] if op.work.strided_elements >= 2**20]
     floor = profile.device.kernel_floor_seconds.value
     rate = sum(work.strided_elements for work, _ in timed) / sum(s - floor for _, s in timed)
-    rate *= ISSUE_RATES[profile.name] / ISSUE_RATES["h100"]
+    rate *= math.prod(MULTIPROCESSORS[profile.name]) / math.prod(MULTIPROCESSORS["h100"])
     kind: OriginKind = "fitted" if profile.name == "h100" else "assumed"
     figure = Figure.of(float(f"{rate:.3g}"), kind, "trace")
     return overlay(profile, {"device": {"strided_elements_per_second": figure}})
