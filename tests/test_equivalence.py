@@ -141,6 +141,17 @@ def test_a_balance_loss_on_an_early_stage_counts_once(workers, recompute):
     assert_trains_like_one_process(workers, subject, strategy, BATCHES[:2], per_microbatch=True)
 
 
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_ranks_route_their_own_tokens_under_a_balance_loss(workers, recompute):
+    subject = subject_of(**MOE, balance_loss=0.5, bias_update_rate=0.05)
+    strategy = Strategy(tp=2, dp=2, ep=2, sequence_parallel=True, recompute=recompute)
+    program = assert_trains_like_one_process(
+        workers, subject, strategy, BATCHES[:2], per_microbatch=True
+    )
+    routings = {getattr(i, "routing", None) for i, _ in program.plans[0].flat()} - {None}
+    assert {routing.even_rows for routing in routings} == {program.samples * 8 // 2 * MOE["top_k"]}
+
+
 def test_a_users_own_builder(workers):
     def weights_last(rank, ranks, microbatches):
         yield from (forward(rank, mb) for mb in range(microbatches))

@@ -2,30 +2,11 @@
 
 import pytest
 import torch
-from oracle import assert_trains_like_one_process, shaken, tokens
+from hub_models import LATENT, SHAPE, made
+from oracle import assert_trains_like_one_process, tokens
 
 from piper import Strategy
 from piper.subject import capture_subject
-
-transformers = pytest.importorskip("transformers")
-
-SHAPE = {
-    "vocab_size": 32,
-    "hidden_size": 16,
-    "intermediate_size": 24,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-
-
-def made(kind, **settings):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **settings)
-    return shaken(transformers.AutoModelForCausalLM.from_config(config)).double().train()
 
 
 def batches(padded=False):
@@ -59,7 +40,8 @@ def test_llama_with_tied_weights(workers, padded):
     ]
     model = made("llama", **SHAPE, tie_word_embeddings=True)
     subject, members = trains(workers, model, strategies, batches(padded))
-    assert {op.argument("causal") for op in attentions(subject)} == {not padded}
+    rules = {(op.argument("causal"), bool(op.argument("mask"))) for op in attentions(subject)}
+    assert rules == {(True, padded)}
     assert members["model.embed_tokens.weight"].shape == (16, 16)
     assert model.config.use_cache
 
@@ -75,7 +57,22 @@ def test_gpt2_whose_projections_are_fused(workers):
 def test_a_sliding_window_is_not_taken_for_a_causal_mask(workers):
     model = made("mistral", **SHAPE, sliding_window=3)
     subject, _ = trains(workers, model, [Strategy(pp=2, tp=2, microbatches=2)], batches())
-    assert not any(op.argument("causal") for op in attentions(subject))
+    assert {op.argument("window") for op in attentions(subject)} == {3}
+
+
+def test_packed_documents_under_a_sliding_window(workers):
+    positions = torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2], [5, 6, 0, 1, 2, 3, 4, 0]]).repeat(4, 1)
+    data = [batch | {"position_ids": positions} for batch in batches()]
+    model = made("mistral", **SHAPE, sliding_window=3, use_cache=False)
+    subject, _ = trains(workers, model, [Strategy(pp=2, tp=2, microbatches=2)], data)
+    assert all(op.argument("query_ids") and not op.argument("mask") for op in attentions(subject))
+
+
+def test_deepseek_v3(workers):
+    model = made("deepseek_v3", **SHAPE | LATENT)
+    model.set_experts_implementation("eager")
+    strategies = [Strategy(tp=2, dp=2, ep=4, sequence_parallel=True), Strategy(pp=2, zero=1, dp=2)]
+    trains(workers, model, strategies, batches(padded=True))
 
 
 @pytest.mark.parametrize(

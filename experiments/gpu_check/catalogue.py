@@ -14,6 +14,8 @@ from experiments.gpu_check.outcome import Check, Figures
 _OPS = (
     "attention",
     "attention_dropout",
+    "attention_rules",
+    "rotary_and_gated",
     "grouped_mm",
     "routing",
     "rms_norm",

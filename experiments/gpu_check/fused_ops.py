@@ -11,6 +11,9 @@ from experiments.gpu_check.bench import Bench
 from experiments.gpu_check.comparing import TOLERANCES, worst_error
 from experiments.gpu_check.outcome import Figures, Mismatch
 from piper import ops
+from piper.ops.attending import general
+from piper.ops.attending.choice import kernel_for
+from piper.ops.attending.options import Options
 
 Function = Callable[..., Tensor]
 Shapes = Sequence[tuple[int, ...]]
@@ -25,11 +28,11 @@ def attention(bench: Bench, dtype: torch.dtype) -> Figures:
     errors = [_attention_error(bench, dtype, seq, *case) for case in cases]
     errors.append(_attention_error(bench, dtype, seq, 2, 64, 64, True, padding))
     query = torch.randn(1, 4, seq, 64).to(bench.device, dtype)
-    _, lse = ops.attention(query, query, query, None, None, 0.0, True, None)
-    flash = not lse.isnan().any()
-    if not flash and dtype == torch.bfloat16 and torch.cuda.get_device_capability() >= (8, 0):
-        raise Mismatch("flash attention did not run, though this GPU has it")
-    return {"error": max(errors), "kernel": "flash" if flash else "general"}
+    causal = Options(None, None, 0.0, True, 1.0, None, None, None, False)
+    kernel = kernel_for(query, query, query, causal)
+    if kernel is general and torch.cuda.get_device_capability() >= (8, 0):
+        raise Mismatch("no fused attention ran, though this GPU has it")
+    return {"error": max(errors), "kernel": kernel.__name__.removeprefix("piper.ops.")}
 
 
 def _attention_error(
@@ -54,6 +57,40 @@ def _attention_error(
 
     sizes = ((4, key_size), (kv_heads, key_size), (kv_heads, value_size))
     return _error(bench, dtype, fused, plain, [(2, heads, seq, size) for heads, size in sizes])
+
+
+def attention_rules(bench: Bench, dtype: torch.dtype) -> Figures:
+    """A sliding window alone, which a library computes, and with packed documents."""
+    seq, window = 300, 90
+    apart = torch.arange(seq)[:, None] - torch.arange(seq)
+    documents = (torch.arange(seq) // 170)[None, None, None]
+
+    def error(*ids: Tensor) -> float:
+        def fused(*qkv: Tensor) -> Tensor:
+            moved = (x.to(qkv[0].device) for x in ids)
+            return ops.attention(*qkv, None, None, 0.0, True, None, window, *moved)[0]
+
+        def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            hidden = (apart < 0) | (apart >= window) | (ids[0] != ids[1] if ids else False)
+            return (query @ key.mT / 8).masked_fill(hidden, -math.inf).softmax(-1) @ value
+
+        return _error(bench, dtype, fused, plain, [(2, 2, seq, 64)] * 3)
+
+    return {"error": max(error(), error(documents.mT, documents))}
+
+
+def rotary_and_gated(bench: Bench, dtype: torch.dtype) -> Figures:
+    angles = torch.randn(33, 1, 32).repeat(1, 1, 2)
+    cos, sin = (table.to(dtype) for table in (angles.cos(), angles.sin()))
+
+    def fused(x: Tensor, up: Tensor) -> Tensor:
+        return ops.gated(ops.rotary(x, cos.to(x), sin.to(x), False, False, -1), up, "silu")
+
+    def plain(x: Tensor, up: Tensor) -> Tensor:
+        turned = x * cos + torch.cat((-x[..., 32:], x[..., :32]), -1) * sin
+        return turned * turned.sigmoid() * up
+
+    return {"error": _error(bench, dtype, fused, plain, [(2, 33, 3, 64)] * 2)}
 
 
 def attention_dropout(bench: Bench, dtype: torch.dtype) -> Figures:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from piper import ops
 from piper.capture.annotate import enter_scope, leave_scope
 from piper.errors import InputError
+from piper.releases import check_transformers
 
 _EXPERTS = "piper"
 
@@ -36,6 +37,7 @@ def adapted(model: nn.Module) -> Iterator[None]:
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
 
         for module in pretrained_modules(model):
+            check_transformers()
             replace(module.config, "use_cache", False)
             if getattr(module.config, "output_router_logits", False):
                 _install_output_hooks(module)

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 import random
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +51,20 @@ class Place:
     tp_rank: int
 
 
+def _last_readers(block: Sequence[ir.Instruction]) -> Iterator[ir.Collective]:
+    """The all-reduces whose source was made in this block, shares no memory and is freed next."""
+    fresh: set[Buffer] = set()
+    for instruction, following in itertools.pairwise(block):
+        if isinstance(instruction, ir.Compute) and instruction.kernel.graph.ops:
+            fresh.update(buffer for buffer in instruction.outputs if buffer.base is None)
+        elif isinstance(instruction, ir.Compute):
+            fresh.clear()  # it hands tensors over under other names
+        elif isinstance(instruction, ir.Collective) and instruction.kind == "all_reduce":
+            freed = following.buffers if isinstance(following, ir.Free) else ()
+            if instruction.source in fresh and instruction.source in freed:
+                yield instruction
+
+
 class Interpreter:
     def __init__(
         self,
@@ -66,6 +81,7 @@ class Interpreter:
         self._slots: dict[Hashable, int] = {}
         self._marks: list[tuple[int, str, Any, Any]] | None = None
         self._host_waits = {i.operation: i for i, _ in plan.entries if isinstance(i, ir.HostWait)}
+        self._in_place: set[ir.Collective] = set()
         bind = functools.cache(self._bind)
         self._entries = [
             (bind(instruction), microbatch) for instruction, microbatch in plan.entries
@@ -124,6 +140,7 @@ class Interpreter:
     def _bind(self, instruction: ir.Instruction, inner: bool = False) -> Bound:
         match instruction:
             case ir.Block(instructions):
+                self._in_place.update(_last_readers(instructions))
                 return self._block([self._bind(each, inner=True) for each in instructions])
             case ir.Compute():
                 return self._compute(instruction)
@@ -268,12 +285,14 @@ class Interpreter:
         source, target = self._slot(collective.source), self._slot(collective.target)
         empty = None if collective.target.buffer.shared else self._empty(collective.target.buffer)
         routing = self._slot(collective.routing) if collective.routing else None
+        # NCCL reduces in place, and would first have to copy the source to a target of its own.
+        reuses = collective in self._in_place and self._place.device.type == "cuda"
 
         def prepare(frame: Frame) -> Action:
             sizes = [] if routing is None else frame[routing][:: -1 if collective.returning else 1]
             if empty:
                 frame[source] = frame[source].contiguous()
-                frame[target] = empty(sum(sizes[1]) if sizes else 0)
+                frame[target] = frame[source] if reuses else empty(sum(sizes[1]) if sizes else 0)
             return functools.partial(method, frame[source], frame[target], *sizes)
 
         return prepare

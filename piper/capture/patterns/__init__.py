@@ -4,7 +4,7 @@ A pattern is matched on a chunk's ATen ops, so it is found whatever the model or
 called. What matches no pattern stays as it was written.
 """
 
-from piper.capture.patterns import activations, attention, norms, rotary, widening
+from piper.capture.patterns import activations, assignment, attention, norms, rotary, widening
 from piper.capture.patterns.rewriting import rewritten, whole_slice
 from piper.ir.graph import Graph
 
@@ -12,7 +12,7 @@ from piper.ir.graph import Graph
 _PASSES = (
     (whole_slice, norms.rms_norm, activations.tanh_gelu, rotary.by_tables, rotary.by_pairs),
     (norms.norm_weight, activations.gated, attention.filled_in_parts, widening.wide_matmul),
-    (attention.transposed_last, widening.narrow_logits),
+    (attention.transposed_last, widening.narrow_logits, assignment.through_mask),
     (attention.grouped_heads, attention.own_values),
 )
 
