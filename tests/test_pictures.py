@@ -241,7 +241,8 @@ def edges_of(text):
 
 def test_the_dag_joins_operations_by_their_data():
     edges = edges_of(dot(step_of(pp=2, microbatches=2).catalogue, 1))
-    assert edges == {
+    # The first forward pass is in two parts, with the second microbatch's receive between them.
+    assert edges == {("F[PP=1, MB=0", "F[PP=1, MB=0")} | {
         edge
         for mb in "01"
         for edge in [

@@ -68,7 +68,7 @@ def test_a_copied_search_is_taken_up_without_a_new_trial():
 def test_a_study_from_before_communicators_were_counted_is_taken_up(monkeypatch):
     """Its profile lacks the later figures, and its trials their usable memory."""
     later = {
-        "device": {"workspace_bytes": None},
+        "device": {"workspace_bytes": None, "strided_elements_per_second": None},
         "network": {"communicator": None},
         "interference": {"waiting": None},
     }

@@ -27,6 +27,7 @@ VERSION = 1
 # What profiles have gained since studies of this version were first stored.
 _LATER_FIGURES = (
     ("device", "workspace_bytes"),
+    ("device", "strided_elements_per_second"),
     ("network", "communicator"),
     ("interference", "waiting"),
 )
