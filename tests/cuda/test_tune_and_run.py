@@ -39,8 +39,9 @@ def test_three_candidates_are_validated_through_nccl_on_two_devices(tuned):
 
 def test_the_winner_trains_for_three_steps_and_is_saved(folder, trained):
     winner = tomllib.loads((folder / "tuned/best.toml").read_text())["strategy"]
+    winner.pop("directives", None)  # a path, which the run makes absolute
     result = trained.result
-    assert winner.items() <= result["strategy"].items()
+    assert {key: result["strategy"][key] for key in winner} == winner
     assert (result["device"], len(result["losses"]), result["skipped_steps"]) == ("cuda", 3, [])
     assert devices_with(trained, "nccl") == [[0], [1]]
     config = json.loads((folder / "config.json").read_text())
