@@ -20,7 +20,7 @@ from torch import Tensor
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.cuda import _gpu_trace, _sanitizer
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton import JITFunction
+from triton import JITFunction  # type: ignore[import-not-found]
 
 from experiments.dry_run import log
 from experiments.dry_run.triton_stores import written_arguments
