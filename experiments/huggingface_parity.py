@@ -70,7 +70,10 @@ def predictions(
     """
     case, cluster = CASES[name], Cluster(load_profile("h100"))
     depth = layers or preset(name).layers
-    common = {"model.seq_len": case.seq_len, "train.global_batch": case.global_batch}
+    common: dict[str, Any] = {
+        "model.seq_len": case.seq_len,
+        "train.global_batch": case.global_batch,
+    }
     common |= {"model.dtype": "bf16", "cluster.profile": "h100"}
     with tempfile.TemporaryDirectory() as folder:
         config = transformers.AutoConfig.for_model(

@@ -7,17 +7,15 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 VERSION = 1
 
 OriginKind = Literal["datasheet", "fitted", "measured", "imported", "assumed"]
-CurveKind = Literal[
-    "matmul", "grouped_matmul", "attention", "attention_backward", "flash_attention",
-    "flash_attention_backward",
-]  # fmt: skip
+OpKind = Literal["matmul", "grouped_matmul", "attention", "attention_backward"]
+CurveKind = Literal[OpKind, "flash_attention", "flash_attention_backward"]
 Operation = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "p2p"]
 Dtype = Literal["fp8", "bf16", "fp16", "fp32", "fp64"]
 Dimension = Literal[
     "batch", "groups", "m", "n", "k", "heads", "queries", "keys", "head_size", "bytes", "ranks"
 ]
 
-_FLASH_CURVES: dict[CurveKind, CurveKind] = {
+_FLASH_CURVES: dict[OpKind, CurveKind] = {
     "attention": "flash_attention",
     "attention_backward": "flash_attention_backward",
 }
@@ -275,7 +273,7 @@ class Profile(Section):
     interference: Interference = Interference()
     tables: Tables = Tables()
 
-    def curve_kind(self, kind: CurveKind, flash: bool) -> CurveKind:
+    def curve_kind(self, kind: OpKind, flash: bool) -> CurveKind:
         """The curve that prices an op. Where FlashAttention-2 has none, it is the best kernel."""
         own = _FLASH_CURVES.get(kind, kind)
         return own if flash and own in self.curves else kind

@@ -27,8 +27,9 @@ def onednn_mm(left: Tensor, right: Tensor) -> Tensor:
 @piper_op("add_mm")
 def add_mm(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """`total + left @ right`, in the shape of `total` and in its memory, which is given up."""
-    rows = total.view(left.shape[0], right.shape[1])
-    if total.is_cpu and onednn_is_faster(total.device, total.dtype, *left.shape, right.shape[1]):
+    (m, k), n = left.shape, right.shape[1]
+    rows = total.view(m, n)
+    if total.is_cpu and onednn_is_faster(total.device, total.dtype, m, k, n):
         rows.add_(onednn_mm(left, right))
     else:
         rows.addmm_(left, right)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from piper.errors import InputError, suggest
-from profiles.format import CurveKind, Dtype, Profile
+from profiles.format import CurveKind, Dtype, OpKind, Profile
 
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "sendrecv", "p2p")
 MAX_RANKS = 2**24
@@ -38,7 +38,7 @@ class Product(NamedTuple):
     Attention is `flash` if FlashAttention-2 computed it, which need not be the GPU's best kernel.
     """
 
-    kind: CurveKind
+    kind: OpKind
     dtype: Dtype
     dims: tuple[tuple[int, ...], ...]
     seconds: float

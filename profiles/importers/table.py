@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 
 from piper.errors import InputError, suggest
-from profiles.format import CurveKind, Dtype
+from profiles.format import Dtype, OpKind
 from profiles.importers.cells import Cells
 from profiles.importers.findings import (
     MAX_RANKS,
@@ -30,7 +30,7 @@ _DTYPES: dict[str, Dtype] = {
     "fp32": "fp32", "float32": "fp32", "float": "fp32", "fp64": "fp64", "float64": "fp64",
     "double": "fp64", "fp8": "fp8",
 }  # fmt: skip
-_DIRECTIONS: dict[str, CurveKind] = {
+_DIRECTIONS: dict[str, OpKind] = {
     "fwd": "attention", "forward": "attention",
     "bwd": "attention_backward", "backward": "attention_backward",
 }  # fmt: skip

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any, NamedTuple, TypeGuard
 
-from profiles.format import CurveKind, Dtype
+from profiles.format import Dtype, OpKind
 from profiles.importers.findings import MAX_RANKS, MAX_SIZE, Product, Transfer, operation
 
 # By the place of the first factor among the op's arguments.
@@ -67,7 +67,7 @@ def product_of(op: Event, seconds: float) -> Product | None:
         return None
     (samples, heads, queries, size), (_, kv_heads, keys, _) = left, right
     dims = (samples, heads, kv_heads, queries, keys, size, int(causal == "True"))
-    kind: CurveKind = "attention_backward" if backward else "attention"
+    kind: OpKind = "attention_backward" if backward else "attention"
     flash = "flash" in op.name and "cpu" not in op.name
     return Product(kind, dtype, (dims,), seconds, flash=flash)
 

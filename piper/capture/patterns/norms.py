@@ -43,7 +43,7 @@ def _is_mean_square(r: Rewriter, value: Any, x: Any) -> bool:
     mean = r.maker(value, "mean.dim")
     if not mean or not isinstance(x, Ref) or mean.kwargs or not mean.argument("keepdim"):
         return False
-    squares, dims = mean.args[0], mean.args[1] or ()
+    squares, dims = mean.args[0], [*(mean.args[1] or ())]
     power = _power(r, squares, 2)
     squared = r.origin(power.args[0]) == x if power else (x, x) in r.operands(squares, "mul")
     return squared and len(dims) == 1 and r.is_last(dims[0], x)
