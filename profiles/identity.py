@@ -75,6 +75,6 @@ def _shaping(interface: str) -> str:
 def _code() -> str:
     code, package = hashlib.sha256(), Path(piper.__file__).parent
     for folder in (package / "ops", package / "runtime", Path(device.__file__).parent):
-        for path in sorted(folder.glob("*.py")):
+        for path in sorted(folder.rglob("*.py")):
             code.update(path.read_bytes())
     return code.hexdigest()

@@ -68,6 +68,12 @@ def test_packed_documents_under_a_sliding_window(workers):
     assert all(op.argument("query_ids") and not op.argument("mask") for op in attentions(subject))
 
 
+def test_key_heads_that_do_not_divide_among_the_ranks(workers):
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 4, "hidden_size": 12}
+    _, members = trains(workers, made("llama", **SHAPE | heads), [Strategy(tp=2)], batches())
+    assert members["model.layers.0.self_attn.q_proj.weight"].shape == (12, 12)
+
+
 def test_deepseek_v3(workers):
     model = made("deepseek_v3", **SHAPE | LATENT)
     model.set_experts_implementation("eager")

@@ -138,6 +138,20 @@ HITS = {
     ),
 }
 MISSES = {
+    "learnt complex angles": (
+        "piper.rotary",
+        lambda x, m, _: x * (m.table * 1j).exp().real + half_turn(x) * (m.table * 1j).exp().imag,
+    ),
+    "complex pairs": (
+        "piper.rotary",
+        lambda x, *_: (
+            (lambda z, t: z * t + half_turn(z) * t)((x * 1j).exp(), (angles() * 1j).exp()).real
+        ),
+    ),
+    "read by strides": (
+        "piper.gated",
+        lambda x, *_: torch.cat((F.silu(x) * x, x), -1).as_strided((len(x), 5), (128, 7)),
+    ),
     "norm over positions": (
         "piper.rms_norm",
         lambda x, *_: x * (x.pow(2).mean(2, True) + 0.1).rsqrt(),
@@ -174,6 +188,19 @@ def changed_later(q, k, ids):
     return mask
 
 
+def changed_diagonal(q, k, ids):
+    mask = (k < q) & (ids > 0)[:, None, None, :]
+    mask.diagonal(dim1=-2, dim2=-1).fill_(True)
+    return mask & (k > q - 3)
+
+
+def changed_constant(*_):
+    starts = torch.zeros(SEQ, dtype=torch.long)
+    starts[4::4].fill_(1)
+    documents = starts.cumsum(0)
+    return documents[:, None] == documents[None, :]
+
+
 # A mask from the queries' and keys' positions and from ids, and the rules that stand for it.
 MASKS = {
     "tril": (
@@ -204,6 +231,12 @@ MASKS = {
         lambda q, k, ids: ids[:, None, None, :] <= ids[:, None, :, None],
         {"mask": "dense"},
     ),
+    "by keyword": (
+        lambda q, k, ids: torch.logical_and(k <= q, other=(ids > 0)[:, None, None]),
+        {"mask": "dense"},
+    ),
+    "changed through a view": (changed_diagonal, {"mask": "dense"}),
+    "constant changed through a view": (changed_constant, {"query_ids": True}),
     "changed later": (changed_later, {"mask": "dense"}),
 }
 
@@ -223,6 +256,15 @@ def test_the_rules_of_a_mask_take_its_place(workers, name):
     if mask := op.argument("mask"):
         found["mask"] = "keys" if graph.specs[mask.value].shape[2] == 1 else "dense"
     assert {name: value for name, value in found.items() if value} == rules
+
+
+def test_a_norm_over_the_batch_still_mixes_samples():
+    def normed(x, *_):
+        y = x.permute(1, 2, 3, 0)
+        return y * (y.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+    batch = (torch.randn(2, SEQ, 4), torch.zeros(2, SEQ, dtype=torch.long))
+    assert "rms_norm" in capture_subject(Spelt(normed), batch).model.mixes_samples
 
 
 def test_padding_costs_a_long_sequence_no_dense_mask():

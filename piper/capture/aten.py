@@ -49,8 +49,10 @@ def spec_of(tensor: torch.Tensor) -> Spec:
 
 
 def lower(
-    nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]
+    nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node], fuses: bool
 ) -> Lowered:
+    """If it `fuses`, patterns become fused ops, whose results may lie otherwise in memory."""
+
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         values = dict(zip(inputs, tensors, strict=True))
         for node in nodes:
@@ -74,7 +76,9 @@ def lower(
     values = (*map(recorder.value_of, results), *recorder.mutated.values())
     graph = Graph(given, _seeded(ancestors(recorder.ops, values)), values, recorder.specs)
     learnt = (v for v, node in zip(given, inputs, strict=True) if example(node).requires_grad)
-    return Lowered(recognised(graph, frozenset(learnt)), tuple(recorder.mutated))
+    return Lowered(
+        recognised(graph, frozenset(learnt)) if fuses else graph, tuple(recorder.mutated)
+    )
 
 
 def _run(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:

@@ -108,6 +108,8 @@ class _Chunker:
         self._lowered: dict[Hashable, aten.Lowered] = {}
         self._sharing: dict[int, list[fx.Node]] = defaultdict(list)
         self._count = 0
+        # What `as_strided` reads depends on how its tensor lies in memory.
+        self._fuses = not any("as_strided" in str(node.target) for node in self._position)
         self.names: dict[fx.Node, str] = {}
         self.differentiable: set[str] = set()
         for node, (_, name) in traced.sources.items():
@@ -139,7 +141,7 @@ class _Chunker:
                 )
         key = _structure(piece.nodes, inputs, outputs)
         if key not in self._lowered:
-            self._lowered[key] = _lower(piece.nodes, inputs, outputs)
+            self._lowered[key] = _lower(piece.nodes, inputs, outputs, self._fuses)
         lowered = self._lowered[key]
         names = tuple(self.names[node] for node in inputs)
         mutated = [inputs[position] for position in lowered.mutated]
@@ -178,10 +180,12 @@ class _Chunker:
         return BiasUpdate(name, self.names[counts], rate)
 
 
-def _lower(nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]) -> aten.Lowered:
+def _lower(
+    nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node], fuses: bool
+) -> aten.Lowered:
     if not inputs and not outputs:
         return aten.Lowered(Graph((), (), (), {}), ())
-    return aten.lower(nodes, inputs, outputs)
+    return aten.lower(nodes, inputs, outputs, fuses)
 
 
 def _structure(nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]) -> Hashable:

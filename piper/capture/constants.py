@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from piper.capture.cutting import example, is_number
-from piper.capture.tidying import call, mutates
+from piper.capture.tidying import call, changes_in_place
 
 
 class _NotConstantError(Exception):
@@ -44,9 +44,19 @@ def name_of(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target)).strip("_")
 
 
+def mark_changes(graph: fx.Graph) -> None:
+    """Note each node whose memory the model writes to, itself or through any view."""
+    written = [changes_in_place(node) for node in graph.nodes]
+    written += [example(node) for node in graph.nodes if "out" in node.kwargs]
+    storages = {x.untyped_storage()._cdata for x in written if torch.is_tensor(x)}
+    for node in graph.nodes:
+        x = example(node)
+        node.meta["changed"] = torch.is_tensor(x) and x.untyped_storage()._cdata in storages
+
+
 def is_changed(node: fx.Node) -> bool:
-    """Whether the model changes the node's tensor in place."""
-    return any(map(mutates, node.users))
+    """Such a node's value depends on when it is read."""
+    return node.meta["changed"]
 
 
 def _for_two(number: Any) -> Any:

@@ -13,9 +13,8 @@ import torch.nn.functional as F
 from torch import fx
 
 from piper.capture import substitutes
-from piper.capture.constants import Constants, is_changed, name_of
+from piper.capture.constants import Constants, is_changed, mark_changes, name_of
 from piper.capture.cutting import example
-from piper.capture.tidying import changes_in_place
 
 _QUERY, _KEY = -2, -1
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -40,18 +39,19 @@ class _Rules:
 def read_masks(graph: fx.Graph) -> None:
     """Let each attention take its mask's rules in place of the mask."""
     constants = Constants()
-    changed = {_storage(t) for n in graph.nodes if torch.is_tensor(t := changes_in_place(n))}
+    mark_changes(graph)
     found: dict[tuple[fx.Node, int], dict[str, Any]] = {}
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         given: dict[str, Any] = {**dict(zip(_PARAMETERS, node.args, strict=False)), **node.kwargs}
-        mask, shape = given.get("attn_mask"), example(given["query"]).shape
-        if mask is None or len(shape) != 4 or given.get("is_causal"):
+        mask: Any = given.get("attn_mask")
+        shape = example(given["query"]).shape
+        if not _is_boolean(mask) or len(shape) != 4 or given.get("is_causal"):
             continue
         lengths = (shape[2], example(given["key"]).shape[2])
         if any(not isinstance(size, int) for size in lengths) or lengths[0] != lengths[1]:
             continue
         if (mask, shape[2]) not in found:
-            rules = _Reader(constants, changed, shape[2]).read(mask)
+            rules = _Reader(constants, shape[2]).read(mask)
             found[mask, shape[2]] = _arguments(rules, shape[2])
         if found[mask, shape[2]]:
             node.target, node.args = substitutes.attention, ()
@@ -77,17 +77,13 @@ def _arguments(rules: _Rules, seq: int) -> dict[str, Any]:
 
 
 class _Reader:
-    """`changed` are the storages that the model writes to, whose tensors tell nothing for sure."""
-
-    def __init__(self, constants: Constants, changed: set[int], seq: int) -> None:
-        self._constants, self._changed, self._seq = constants, changed, seq
+    def __init__(self, constants: Constants, seq: int) -> None:
+        self._constants, self._seq = constants, seq
         self._rules = _Rules()
         # Positions that count up by one wherever two ids are equal.
         self._positions: fx.Node | None = None
 
     def read(self, mask: fx.Node) -> _Rules:
-        if example(mask).dtype != torch.bool or self._touches_changed(mask):
-            return _Rules(complete=False)
         either = _operands(mask, "or")
         if len(either) == 2 and any(map(self._is_diagonal, either)):
             mask, self._rules.sees_itself = either[self._is_diagonal(either[0])], True
@@ -96,14 +92,9 @@ class _Reader:
             self._rules.complete &= self._read_term(term)
         return self._rules
 
-    def _touches_changed(self, mask: fx.Node) -> bool:
-        """Only what has the shape of a mask counts: constants are checked as they are evaluated."""
-        nodes = [term for part in _operands(mask, "or") for term in _operands(part, "and")]
-        nodes += [mask, *(source for node in nodes for source in node.all_input_nodes)]
-        tensors = filter(torch.is_tensor, map(example, nodes))
-        return not self._changed.isdisjoint(map(_storage, tensors))
-
     def _read_term(self, term: fx.Node) -> bool:
+        if any(map(is_changed, (term, *term.all_input_nodes))):
+            return False
         if name_of(term) == "new_ones":
             return True
         if not _varies(term, _QUERY):
@@ -156,7 +147,11 @@ class _Reader:
 
     def _is_diagonal(self, term: fx.Node) -> bool:
         sides = _sides(term) if name_of(term) == "eq" else None
-        return bool(sides) and [*map(self._offset, sides or (), (_QUERY, _KEY))] == [0, 0]
+        return (
+            bool(sides)
+            and not is_changed(term)
+            and [*map(self._offset, sides or (), (_QUERY, _KEY))] == [0, 0]
+        )
 
     def _offset(self, node: Any, axis: int) -> int | None:
         """c, if `node` can stand for the position along `axis` plus c."""
@@ -184,7 +179,11 @@ class _Reader:
             return None
         samples = self._constants.value(index[0])
         in_order = samples is not None and samples.tolist() == [[[[0]]], [[[1]]]]
-        return _plain(table) if in_order and self._offset(index[1], axis) == 0 else None
+        return (
+            _plain(table)
+            if in_order and not is_changed(table) and self._offset(index[1], axis) == 0
+            else None
+        )
 
 
 def _plain(node: fx.Node) -> fx.Node:
@@ -202,7 +201,7 @@ def _operands(node: fx.Node, name: str) -> list[fx.Node]:
     node = _plain(node)
     joins = name_of(node) in (name, f"logical_{name}", f"bitwise_{name}") and not is_changed(node)
     parts: Any = node.args
-    if not joins or not all(isinstance(p, fx.Node) and _is_boolean(p) for p in parts):
+    if not joins or len(parts) != 2 or node.kwargs or not all(map(_is_boolean, parts)):
         return [node]
     return [term for part in parts for term in _operands(part, name)]
 
@@ -228,7 +227,7 @@ def _counted_positions(documents: fx.Node) -> fx.Node | None:
     plain = len(steps.args) == 1 and steps.kwargs.keys() - {"dim"} == {"prepend"}
     if name_of(steps) != "diff" or not plain or steps.kwargs.get("dim", -1) != -1:
         return None
-    return _plain(steps.args[0])
+    return None if is_changed(starts) or is_changed(steps) else _plain(steps.args[0])
 
 
 def _varies(node: fx.Node, axis: int) -> bool:
@@ -236,9 +235,5 @@ def _varies(node: fx.Node, axis: int) -> bool:
     return torch.is_tensor(value) and value.dim() >= -axis and value.shape[axis] != 1
 
 
-def _is_boolean(node: fx.Node) -> bool:
-    return getattr(example(node), "dtype", None) == torch.bool
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+def _is_boolean(node: Any) -> bool:
+    return isinstance(node, fx.Node) and getattr(example(node), "dtype", None) == torch.bool

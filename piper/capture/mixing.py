@@ -103,6 +103,8 @@ def _works_across(op: Op, source: Spec, result: Spec) -> bool:
         return source.shape[dim] == Sym("b") != result.shape[dim]
     if op.name == "piper.attention":
         return isinstance(result.shape[2], Sym)
+    if op.name == "piper.rms_norm" and isinstance(source.shape[-1], Sym):
+        return True
     if "batch_norm" in op.name:
         # Instance norm comes here too, with the samples folded into the channels.
         return isinstance(source.shape[0], Sym) and any(arg is True for arg in op.args)

@@ -70,7 +70,7 @@ _AUGMENTED = {
 }
 
 
-def mutates(node: fx.Node) -> bool:
+def _mutates(node: fx.Node) -> bool:
     name = getattr(node.target, "__name__", str(node.target))
     in_place = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
     return in_place or node.target in _AUGMENTED or node.target is operator.setitem
@@ -79,7 +79,7 @@ def mutates(node: fx.Node) -> bool:
 def changes_in_place(node: fx.Node) -> Any:
     """The example of the tensor that `node` changes in place, if any."""
     first = node.args[0] if node.args else None
-    return example(first) if mutates(node) and isinstance(first, fx.Node) else None
+    return example(first) if _mutates(node) and isinstance(first, fx.Node) else None
 
 
 def call(node: fx.Node, target: Any, args: Any, kwargs: Any) -> Any:

@@ -9,8 +9,10 @@ import torch
 
 from piper.capture.recorder import VIEW
 from piper.ir.bucket import Cut
-from piper.ir.graph import RANK, Graph, Op, Ref, overload
+from piper.ir.graph import RANK, Graph, Op, Ref, Spec, overload
 from piper.lowering.divider import Divider, Held, StuckError, moved_dim, swapped
+
+_EXPAND = "aten.expand.default"
 
 
 def propagate(d: Divider) -> Graph:
@@ -172,7 +174,13 @@ def _product(d: Divider, op: Op) -> bool:
 
 def _attention(d: Divider, op: Op) -> bool:
     (query, key, value), mask = op.reads[:3], op.args[3]
-    heads = Cut(1)
+    heads, kv_heads = Cut(1), d.shape(key)[1]
+    if kv_heads % d.ranks and d.ranks % kv_heads:
+        if d.shape(query)[1] % d.ranks or {d.layouts[key], d.layouts[value]} != {Held.WHOLE}:
+            return False
+        times = math.lcm(kv_heads, d.ranks) // kv_heads
+        key, value = (_repeated_heads(d, v, times) for v in (key, value))
+        op = replace(op, args=(op.args[0], Ref(key), Ref(value), *op.args[3:]))
     shared = (
         d.shape(key)[1] if d.shape(key)[1] < d.ranks and d.ranks % d.shape(key)[1] == 0 else None
     )
@@ -182,6 +190,15 @@ def _attention(d: Divider, op: Op) -> bool:
     if op.args[4] is not None:
         d.seed_by_rank(op.args[4].value)
     return local is not None and d.emit(local, heads)
+
+
+def _repeated_heads(d: Divider, value: int, times: int) -> int:
+    """Key or value heads that do not divide among the ranks do so once each is repeated."""
+    (batch, heads, *rest), dtype = d.shape(value), d.specs[value].dtype
+    for target, middle in ((VIEW, (heads, 1)), (_EXPAND, (heads, times)), (VIEW, (heads * times,))):
+        shape = (batch, *middle, *rest)
+        value = d.new(Op(target, (Ref(value), shape)), Spec(shape, dtype))
+    return value
 
 
 def _embedding(d: Divider, op: Op) -> bool:

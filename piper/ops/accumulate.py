@@ -49,7 +49,8 @@ def _widens_in_place(device: torch.device, dtype: torch.dtype) -> bool:
 @piper_op("accumulate_rows", mutates_args=("total",))
 def accumulate_rows(total: Tensor, grad: Tensor, ids: Tensor, part: int, padding: int) -> None:
     """The gradient of an embedding. `total` is part number `part` of the table's rows."""
-    if _is_dense_sum(total) and grad.numel():
+    # The fused kernel adds atomically, in no fixed order.
+    if _is_dense_sum(total) and grad.numel() and not torch.are_deterministic_algorithms_enabled():
         fused.sums.add_rows(total, grad, ids, part * len(total), padding)
         return
     ids, grad = ids.reshape(-1), grad.reshape(-1, grad.shape[-1]).to(total.dtype)

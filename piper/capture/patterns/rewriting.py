@@ -57,7 +57,8 @@ class Rewriter:
         self.ops.append(op)
         self._makers.update(dict.fromkeys(op.results, op))
         if op.name != "aten.detach" and not self.learnt.isdisjoint(op.reads):
-            self.learnt.update(v for v in op.results if self.specs[v].dtype.is_floating_point)
+            dtypes = {value: self.specs[value].dtype for value in op.results}
+            self.learnt.update(v for v, t in dtypes.items() if t.is_floating_point or t.is_complex)
 
     def emit_many(self, op: Op, *specs: Spec) -> list[Ref]:
         """Add `op`, with new values as its results."""

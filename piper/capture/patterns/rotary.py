@@ -57,6 +57,8 @@ def _rotated(
     spec = r.spec(x)
     if spec != r.spec(result(op)) or len(spec.shape) > _MAX_DIMS:
         return None
+    if not spec.dtype.is_floating_point:
+        return None
     for table in tables:
         if not isinstance(table, Ref) or table.value in r.learnt or not r.spec(table).shape:
             return None

@@ -19,7 +19,11 @@ _libraries: dict[object, ModuleType | None] = {}
 
 def kernel_for(query: Tensor, key: Tensor, value: Tensor, options: Options) -> ModuleType:
     if query.is_cuda and options.by_position and not options.dropout:
-        switches = cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled()
+        switches = (
+            cuda.cudnn_sdp_enabled(),
+            cuda.flash_sdp_enabled(),
+            torch.are_deterministic_algorithms_enabled(),
+        )
         shapes = query.shape, key.shape, value.shape
         case = (query.device, query.dtype, shapes, options.causal, options.window, switches)
         if case not in _libraries:

@@ -87,7 +87,7 @@ def combine_backward(
     return drows, dgates
 
 
-@triton.jit
+@triton.jit(debug=True)  # or the assertion would be left out
 def _sort_slots(
     counts: Pointer, order: Pointer, chosen: Pointer, slots: Number, RUN: tl.constexpr
 ) -> None:
@@ -95,7 +95,9 @@ def _sort_slots(
     earlier = tl.zeros((RUN,), tl.int32)
     for start in range(0, slots, RUN):
         slot = start + tl.arange(0, RUN)
-        earlier += (tl.load(chosen + slot, slot < slots, expert) < expert).to(tl.int32)
+        choice = tl.load(chosen + slot, slot < slots, expert)
+        tl.device_assert((choice >= 0) & (choice < tl.num_programs(0)), "no such expert")
+        earlier += (choice < expert).to(tl.int32)
     first = tl.sum(earlier, 0)
     end = first
     for start in range(0, slots, RUN):
