@@ -259,10 +259,13 @@ def fit_attention(profile: Profile, rows: pd.DataFrame, source: str, flash: bool
     samples, prefix = attention_samples(rows, flash), "flash_" * flash
     start = {"efficiency": 0.6, "startup_depth": 100, "softmax_width": 20}
     fixed = {"tile": 128, "tail_depth": 2**14, "dtypes": ("bf16", "fp16")}
-    # No row is short enough to show the floor: a fit would take the benchmark's host for it.
-    fixed["floor_seconds"] = ATTENTION_FLOOR_SECONDS
-    # One wave of tiles, as a free fit finds on the A100. Other GPUs' rows all have many heads.
-    fixed["tail_outputs"] = 128 * MULTIPROCESSORS[profile.name][0]
+    if profile.name == "a100":
+        start |= {"floor_seconds": 1e-5, "tail_outputs": 5e3}
+    else:
+        # Their rows are all long and have many heads, and a fit would take the benchmark's host
+        # for a floor. The tail is one wave of tiles, as the fit finds on the A100.
+        fixed["floor_seconds"] = ATTENTION_FLOOR_SECONDS
+        fixed["tail_outputs"] = 128 * MULTIPROCESSORS[profile.name][0]
     fixed["origin"] = Origin(kind="fitted", source=source)
     kinds = ("attention", "attention_backward")
     works = [work for sample in samples for work in sample.case]

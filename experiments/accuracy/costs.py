@@ -70,7 +70,7 @@ class FrameworkCosts(Costs):
         self._moved: dict[object, tuple[str, TransferCost]] = {}
         self.synchronous = self._framework.synchronous
         self.instruction_seconds = 0.0
-        # These frameworks post a receive when they have nothing else to do.
+        # What a framework's own receives cost its kernels is part of its constants.
         self.waiting_slowdown = 1.0
         self.communication_launch_seconds *= factors["launch"]
 

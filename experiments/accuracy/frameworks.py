@@ -35,8 +35,6 @@ class Framework:
     """A weight gradient is added to its sum by the product that makes it."""
     eager_loss: bool = False
     """Cross entropy is a series of element-wise kernels on fp32 logits."""
-    flash_attention_2: bool = False
-    """Fused attention is FlashAttention-2 on every GPU."""
 
 
 _MEGATRON = Framework(
@@ -77,7 +75,6 @@ FRAMEWORKS = {
         ("matmul", "memory", "attention_a100", "attention_later", "slowest_device", "across_nodes",
          "interference"),
         dropout=False,
-        flash_attention_2=True,
         fsdp=True,
     ),
     "nemo-automodel": Framework(

@@ -80,8 +80,6 @@ def _as_launched(
         numel = specs[op.reads[0]].numel()
         moved = 2 * sums.itemsize + (-2 if framework.fuses_accumulation else 2)
         yield replace(work, bytes=numel * moved)
-    elif work.kind in ("attention", "attention_backward"):
-        yield replace(work, flash=framework.flash_attention_2)
     else:
         yield work
 

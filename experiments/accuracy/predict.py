@@ -12,7 +12,7 @@ from experiments.accuracy.linear import Stretch, stretches
 from experiments.accuracy.runs import Setup
 from piper.ir import instructions as ir
 from piper.ir.memory import peak_bytes
-from piper.ir.plan import Program
+from piper.ir.plan import Entry, Plan, Program
 from piper.job.job import Job
 from piper.job.tables import ClusterTable, ModelTable, TrainTable
 from piper.subject import Subject
@@ -71,6 +71,7 @@ def estimate(
 ) -> Estimate:
     cluster = _cluster(job_of(setup))
     costs = FrameworkCosts(cluster, setup, factors)
+    program = replace(program, plans=tuple(map(_with_early_receives, program.plans)))
     overlaps_steps = setup.schedule in _UNSYNCHRONISED
     prediction = simulate(program, cluster, costs=costs, timeline=for_fit or overlaps_steps)
     seconds, timeline = prediction.step_seconds, prediction.timeline
@@ -83,6 +84,20 @@ def estimate(
     path = list(timeline.critical_path) if timeline and for_fit else []
     parts = tuple(stretches(prediction, path, costs)) if path else ()
     return Estimate(seconds, peak, peak <= cluster.usable_memory_bytes, parts)
+
+
+def _with_early_receives(plan: Plan) -> Plan:
+    """Each receive before the kernels that precede it, where Piper posts it as late as it can."""
+    entries: list[Entry] = []
+    place = 0
+    for entry in plan.entries:
+        if isinstance(entry[0], ir.Receive):
+            entries.insert(place, entry)
+            place += 1
+        else:
+            entries.append(entry)
+            place = len(entries) - isinstance(entry[0], ir.Block)
+    return replace(plan, entries=tuple(entries))
 
 
 def shape_of(job: Job) -> str:
