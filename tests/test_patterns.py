@@ -150,7 +150,9 @@ MISSES = {
     ),
     "read by strides": (
         "piper.gated",
-        lambda x, *_: torch.cat((F.silu(x) * x, x), -1).as_strided((len(x), 5), (128, 7)),
+        lambda x, *_: torch.cat((F.silu(x) * x, x), -1).as_strided(
+            (len(x), 2, 7, 16), (128, 64, 8, 1)
+        ),
     ),
     "norm over positions": (
         "piper.rms_norm",
@@ -237,7 +239,7 @@ MASKS = {
     ),
     "changed through a view": (changed_diagonal, {"mask": "dense"}),
     "constant changed through a view": (changed_constant, {"query_ids": True}),
-    "changed later": (changed_later, {"mask": "dense"}),
+    "changed later": (changed_later, {"causal": True, "mask": "dense"}),
 }
 
 
