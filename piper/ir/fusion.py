@@ -13,10 +13,11 @@ _ELEMENTWISE = {
     "aten.gelu", "aten.native_dropout", "aten.new_zeros", "aten.scalar_tensor",
     "aten.slice_backward",
 }  # fmt: skip
-# Inductor also fuses reductions along a row with what comes before and after them.
+# Inductor also fuses reductions and lookups along a row with what comes before and after them.
 ROW_REDUCTIONS = {
     "aten._softmax", "aten._softmax_backward_data", "aten._log_softmax", "aten.native_layer_norm",
     "aten._log_softmax_backward_data", "piper.rms_norm", "piper.rms_norm_backward",
+    "aten.gather", "aten.mean", "aten.sum",
 }  # fmt: skip
 
 

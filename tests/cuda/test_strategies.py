@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from experiments.dry_run.bench import PRESETS
+from experiments.dry_run.bench import PRESETS, batch_of
 from experiments.dry_run.strategies import (
     CASES,
     compiled_case,
@@ -14,6 +14,7 @@ from experiments.dry_run.strategies import (
     unmatched_traffic,
 )
 from piper.ir import instructions as ir
+from piper.ir.memory import peak_bytes
 from piper.runtime.streams import CudaStreams
 
 
@@ -27,8 +28,16 @@ def test_a_strategy_runs_as_planned_and_priced(bench, model, name):
         assert any(call.kind == "nccl" for _, call in step.calls)
         assert step.races == []
         assert step.unplanned_waits() == []
-        # The price of a compiled kernel rests on a guess at what Inductor fuses.
-        assert abs(step.launch_error()) <= (0.15 if name == "compiled" else 0.1)
+        assert abs(step.launch_error()) <= 0.1
+
+
+@pytest.mark.parametrize("model", PRESETS)
+def test_compiled_kernels_hold_what_the_plan_counts(bench, model):
+    subject, program = compiled_case(model, "compiled")
+    with bench.loaded(subject, program) as training:
+        training.step(batch_of(subject))
+        measured = training.step(batch_of(subject)).peak_memory_bytes
+    assert measured == pytest.approx(max(map(peak_bytes, program.plans)), rel=0.01)
 
 
 def without_waits(program, kind):
