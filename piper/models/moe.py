@@ -49,7 +49,9 @@ class Router(nn.Module):
         gates = scores.gather(1, choice)
         # A lone gate, normalised, would be 1 and teach the router nothing.
         if self.top_k > 1:
-            gates = gates / (gates.sum(-1, keepdim=True) + _TINY)
+            total = gates.sum(-1, keepdim=True)
+            may_vanish = self.sigmoid or self.expert_bias is not None
+            gates = gates / (total + _TINY if may_vanish else total)
         if self.scale != 1:
             gates = gates * self.scale
         return choice, gates, scores
@@ -113,7 +115,9 @@ class Balance(nn.Module):
 
     def forward(self, probability_sums: Tensor, counts: Tensor) -> Tensor:
         load = counts.to(probability_sums.dtype)
-        return (probability_sums * load).sum() * self.factor / load.sum().square()
+        # The weights have no gradient, so the backward pass is one product.
+        weights = load * self.factor / load.sum().square()
+        return (probability_sums * weights).sum()
 
 
 class MoE(nn.Module):
