@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from piper.runtime.launch import Seat, start_pool
+from piper.cluster import start_pool
+from piper.runtime.placement import RankPlacement
 
 _ROUNDS, _CALLS = 5, 100
 
 
 class Idle:
-    def __init__(self, seat: Seat | None = None) -> None:
+    def __init__(self, seat: RankPlacement | None = None) -> None:
         torch.set_num_threads(1)
 
     def step(self, feeds: list[dict[str, torch.Tensor]]) -> float:

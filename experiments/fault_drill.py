@@ -65,7 +65,7 @@ class Run:
 
     def __init__(self, job: Path, out: Path, *flags: str) -> None:
         self.out, self.log = out, out.with_suffix(".log")
-        code = "from piper.commands.entry import run; run()"
+        code = "from piper.cli.entry import run; run()"
         self._command = [sys.executable, "-c", code, str(job), "--out", str(out), "--no-report"]
         self._command += ["--launcher", "spawn", "--device", "cpu", *flags]
         self._seen: set[psutil.Process] = set()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from piper.commands.running.train import Options, train
+from piper.cli.running.train import Options, train
 from piper.job import Job, load_job
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

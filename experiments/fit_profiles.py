@@ -22,7 +22,7 @@ from scipy.optimize import least_squares
 
 from experiments.trace_prices import read_trace
 from piper.errors import InputError
-from piper.ir.work import Kind, Work
+from piper.ir.kernels.work import Kind, Work
 from profiles import Cluster, Profile, overheads, overlay, save_profile
 from profiles.collectives import lone_team, transfer_cost
 from profiles.files import SHIPPED_FOLDER

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import transformers
 
 import sim
-from piper.compiler import compile_subject
+from piper.compiler.compile import compile_subject
 from piper.job import load_job
 from piper.models import preset
 from piper.schedules.strategy import Strategy

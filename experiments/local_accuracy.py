@@ -19,14 +19,13 @@ from typing import Any, NamedTuple
 
 import sim
 from experiments.slow_link import on_slow_link
+from piper.capture.subject import Subject
+from piper.cluster import Pool, start_workers
 from piper.errors import PiperError
 from piper.ir.plan import Program
 from piper.job import Job, load_job
-from piper.runtime.launch import Pool
-from piper.runtime.worker import start_workers
 from piper.schedules.strategy import Strategy
-from piper.subject import Subject
-from piper.training import Training
+from piper.training.training import Training
 from profiles import Cluster
 from profiles.local import LocalProfile
 

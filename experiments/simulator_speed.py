@@ -15,11 +15,11 @@ import time
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from piper.compiler import compile_subject
+from piper.capture.subject import Subject
+from piper.compiler.compile import compile_subject
 from piper.job.job import Job
 from piper.job.tables import ClusterTable, ModelTable, TrainTable
 from piper.schedules.strategy import Strategy
-from piper.subject import Subject
 from profiles import Cluster, load_profile
 from sim.step import simulate
 

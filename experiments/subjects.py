@@ -4,9 +4,9 @@ import functools
 from dataclasses import replace
 from typing import Any
 
+from piper.capture.subject import Subject
 from piper.job.job import Job
 from piper.job.tables import ClusterTable, ModelTable, TrainTable
-from piper.subject import Subject
 
 
 def meta_subject(preset: str, global_batch: int, **shape: Any) -> Subject:

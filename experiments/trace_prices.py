@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from piper.commands.status import exit_status
+from piper.cli.status import exit_status
 from piper.errors import InputError, cause_of
-from piper.ir.graph import Spec
-from piper.ir.work import Work
+from piper.ir.kernels.graph import Spec
+from piper.ir.kernels.work import Work
 from profiles import Profile, load_profile
 from profiles.kernels import op_seconds
 from profiles.launches import is_vectorised

@@ -1,17 +1,11 @@
 """Compile a PyTorch model and a strategy into plans that are both simulated and run."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from piper.errors import OutOfMemoryError, PiperError, WorkerError
 
 if TYPE_CHECKING:
-    from piper.capture.annotate import annotate
-    from piper.checking import check
-    from piper.compiler import compile
-    from piper.ops import combine, dispatch, grouped_mm
-    from piper.schedules.strategy import Strategy
-    from piper.trainer import Trainer
+    from piper.api import Strategy, Trainer, annotate, check, combine, compile, dispatch, grouped_mm
 
 __all__ = [
     "OutOfMemoryError",
@@ -27,24 +21,14 @@ __all__ = [
     "grouped_mm",
 ]
 
-# Importing torch takes seconds, which `--help` and a misspelt key should not cost.
-_HOMES = {
-    "Strategy": "schedules.strategy",
-    "Trainer": "trainer",
-    "annotate": "capture.annotate",
-    "check": "checking",
-    "combine": "ops",
-    "compile": "compiler",
-    "dispatch": "ops",
-    "grouped_mm": "ops",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Importing torch takes seconds, which `--help` and a misspelt key should not cost."""
+    if name not in __all__:
         raise AttributeError(f"module 'piper' has no attribute '{name}'")
-    globals()[name] = getattr(importlib.import_module(f"piper.{_HOMES[name]}"), name)
-    return globals()[name]
+    from piper import api
+
+    return getattr(api, name)
 
 
 def __dir__() -> list[str]:

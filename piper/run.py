@@ -1,6 +1,6 @@
 """`piper-run` as a module, for `torchrun -m piper.run`."""
 
-from piper.commands.entry import run
+from piper.cli.entry import run
 
 if __name__ == "__main__":
     run()

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from piper.commands.output import bytes_text
-from piper.ir.memory import peak_bytes
+from piper.cluster.pool import Pool
+from piper.ir.analysis.memory import peak_bytes
 from piper.ir.plan import Program
-from piper.runtime.launch.pool import Pool
+from piper.text import bytes_text
 from profiles.cluster import GIB, Cluster, Room
 from profiles.communicators import room_for
 from profiles.files import load_profile

@@ -14,10 +14,9 @@ from typing import Any
 
 import torch
 
-import piper
+from piper.cluster.pool import Pool
+from piper.cluster.seats import usable_cores
 from piper.runtime.backends import current_backends
-from piper.runtime.launch.pool import Pool
-from piper.runtime.launch.seats import usable_cores
 from profiles.measure import device
 
 # These only change what NCCL prints.
@@ -73,8 +72,8 @@ def _shaping(interface: str) -> str:
 
 @functools.cache
 def _code() -> str:
-    code, package = hashlib.sha256(), Path(piper.__file__).parent
-    for folder in (package / "ops", package / "runtime", Path(device.__file__).parent):
-        for path in sorted(folder.rglob("*.py")):
+    code, root = hashlib.sha256(), Path(__file__).parents[1]
+    for name in ("piper/ops", "piper/codegen", "piper/runtime", "profiles/measure"):
+        for path in sorted((root / name).rglob("*.py")):
             code.update(path.read_bytes())
     return code.hexdigest()

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from piper.ir.graph import Ref, Sym
-from piper.ir.kernel import Kernel
-from piper.ir.work import Work
+from piper.ir.kernels.graph import Ref, Sym
+from piper.ir.kernels.kernel import Kernel
+from piper.ir.kernels.work import Work
 from profiles.format import Device, Dimension, Dtype, KernelCurve, Profile
 from profiles.launches import gpu_launches
 

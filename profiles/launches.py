@@ -7,10 +7,10 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from piper.ir.fusion import ROW_REDUCTIONS, fused_runs, is_elementwise
-from piper.ir.graph import Op, Spec
-from piper.ir.kernel import Kernel
-from piper.ir.work import Work
+from piper.ir.kernels.fusion import ROW_REDUCTIONS, fused_runs, is_elementwise
+from piper.ir.kernels.graph import Op, Spec
+from piper.ir.kernels.kernel import Kernel
+from piper.ir.kernels.work import Work
 
 # A launch through Triton's Python takes the host as long as this many of PyTorch's ops.
 _TRITON_HOST_OPS = 5

@@ -9,12 +9,12 @@ from typing import Literal
 import torch
 
 from piper.capture.cache import cache_folder
-from piper.commands.capacity import host_memory_bytes
+from piper.cluster import start_workers
+from piper.cluster.capacity import host_memory_bytes
+from piper.cluster.pool import Pool
+from piper.cluster.seats import usable_cores
 from piper.errors import InputError, suggest
 from piper.ir.plan import Program
-from piper.runtime.launch.pool import Pool
-from piper.runtime.launch.seats import usable_cores
-from piper.runtime.worker import start_workers
 from profiles.files import load_profile, save_profile
 from profiles.format import VERSION, Figure, Profile
 from profiles.identity import cluster_identity, identity

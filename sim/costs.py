@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from piper.ir import instructions as ir
+from piper.ir.analysis.memory import ADAM_STATES
 from piper.ir.bucket import Bucket
-from piper.ir.memory import ADAM_STATES
 from profiles.cluster import Cluster
 from profiles.collectives import Spread, TransferCost, transfer_cost
 from profiles.format import Operation

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from piper.ir import instructions as ir
+from piper.ir.analysis.effects import effects_of
+from piper.ir.analysis.memory import Footprints, peak_bytes
 from piper.ir.buffer import Buffer
-from piper.ir.effects import effects_of
-from piper.ir.memory import Footprints, peak_bytes
 from piper.ir.plan import Plan, Program
 
 Kind = Literal["weights", "gradients", "optimizer", "batch", "activations", "temporaries", "other"]

@@ -2,23 +2,23 @@
 
 import functools
 
-from piper.compiler import compile_subject
+from piper.capture.subject import Subject
+from piper.compiler.auto import planner
+from piper.compiler.auto.prices import Pricer
+from piper.compiler.auto.probes import Probes
+from piper.compiler.compile import compile_subject
+from piper.compiler.programs import AnyStrategy
 from piper.ir import instructions as ir
-from piper.ir.memory import ADAM_STATES
+from piper.ir.analysis.memory import ADAM_STATES
 from piper.ir.plan import Program
-from piper.programs import AnyStrategy
-from piper.schedules.auto import planner
-from piper.schedules.auto.prices import Pricer
-from piper.schedules.auto.probes import Probes
 from piper.schedules.families import build
 from piper.schedules.strategy import Strategy
-from piper.subject import Subject
 from profiles.cluster import Cluster
 from profiles.communicators import room_for
 from sim.costs import Costs
+from sim.events.tasks import Conditions, Exchange, Run, Tasks
+from sim.events.topology import Topology
 from sim.step import simulate
-from sim.tasks import Conditions, Exchange, Run, Tasks
-from sim.topology import Topology
 
 
 def compile_for_cluster(

@@ -10,19 +10,19 @@ import simpy
 from piper.collector import collector_off
 from piper.errors import InputError, RunError
 from piper.ir import instructions as ir
-from piper.ir.memory import ADAM_STATES, peaks_by_entry
+from piper.ir.analysis.memory import ADAM_STATES, peaks_by_entry
 from piper.ir.plan import Program
 from profiles.cluster import Cluster
 from profiles.communicators import room_for
 from profiles.kernels import peak_flops
 from sim.costs import Costs
-from sim.device import Device, Trace
-from sim.flows import Activity
+from sim.events.device import Device, Trace
+from sim.events.flows import Activity
+from sim.events.streams import Rendezvous
+from sim.events.tasks import Conditions, Exchange, Run, Tasks
+from sim.events.timeline import timeline_of
+from sim.events.topology import Topology
 from sim.prediction import Breakdown, Prediction
-from sim.streams import Rendezvous
-from sim.tasks import Conditions, Exchange, Run, Tasks
-from sim.timeline import timeline_of
-from sim.topology import Topology
 
 _MAX_FACTOR = 1e6
 

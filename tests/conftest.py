@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from piper.runtime.worker import start_workers
+from piper.cluster import start_workers
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 

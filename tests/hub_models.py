@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from oracle import shaken
+
+from tests.oracle import shaken
 
 transformers = pytest.importorskip("transformers")
 

@@ -7,11 +7,11 @@ import os
 import pytest
 import torch
 
-from piper.compiler import compile_subject
+from piper.capture.subject import capture_subject
+from piper.compiler.compile import compile_subject
 from piper.models import Transformer, preset
-from piper.reference import accumulate_gradients
-from piper.subject import capture_subject
-from piper.training import Training
+from piper.training.reference import accumulate_gradients
+from piper.training.training import Training
 
 SMALL = {"layers": 4, "hidden": 16, "heads": 4, "ffn": 24, "vocab": 32, "seq_len": 8}
 MOE = {"experts": 4, "top_k": 2, "expert_ffn": 8}

@@ -1,14 +1,17 @@
 """The tuner: search strategies in simulation, and let real runs pick among the best."""
 
-from typing import TYPE_CHECKING
-
-from piper.deferred import deferred
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tune.candidates import Candidate
-    from tune.jobs import tune_job
-    from tune.result import Result
+    from tune.api import Candidate, Result, tune_job
 
 __all__ = ["Candidate", "Result", "tune_job"]
 
-__getattr__ = deferred(__name__, candidates=("Candidate",), result=("Result",), jobs=("tune_job",))
+
+def __getattr__(name: str) -> Any:
+    """Importing torch and Optuna takes seconds, which `piper-tune --help` should not cost."""
+    if name not in __all__:
+        raise AttributeError(f"module 'tune' has no attribute '{name}'")
+    from tune import api
+
+    return getattr(api, name)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from piper.commands.output import bytes_text
 from piper.errors import InputError
+from piper.text import bytes_text
 from profiles.capacity import room_text
 from profiles.cluster import Room
 from profiles.communicators import room_for

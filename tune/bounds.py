@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from piper.capture.sinks import sum_dtype
+from piper.capture.backward.sinks import sum_dtype
 from tune.probes import Cut, Probes
 from tune.problem import Problem
 from tune.staging import modes_in

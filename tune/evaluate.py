@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from piper.collector import collector_off
 from piper.errors import InputError, PlanError
-from piper.ir.memory import peak_bytes
+from piper.ir.analysis.memory import peak_bytes
 from piper.ir.plan import Program
 from piper.schedules.strategy import Strategy
 from profiles import Cluster

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from piper.commands.capacity import check_memory
-from piper.commands.output import note
-from piper.commands.progress import progress
+from piper.cluster.pool import Pool
+from piper.cluster.seats import usable_cores
 from piper.errors import InputError
 from piper.ir.plan import Program
+from piper.progress import note, progress
 from piper.runtime.interpreter import Settings
-from piper.runtime.launch.pool import Pool
-from piper.runtime.launch.seats import usable_cores
 from piper.schedules.strategy import Strategy
-from piper.training import Training
+from piper.training.capacity import check_memory
+from piper.training.training import Training
 from sim.refine import refinement
 from tune.candidates import Candidate, ranked, shortlist
 from tune.evaluate import Evaluator

@@ -14,8 +14,8 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.storages.journal._file import BaseJournalFileLock
 
-from piper.commands.output import note
 from piper.errors import InputError
+from piper.progress import note
 
 
 class _Held(BaseJournalFileLock):

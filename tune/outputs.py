@@ -3,11 +3,11 @@
 import contextlib
 from pathlib import Path
 
-from piper.commands.output import json_text, prepare_folder, write_text
-from piper.commands.results import keep_others
 from piper.directives.files import write_directives
 from piper.errors import InputError, RunError
+from piper.files import json_text, prepare_folder, write_text
 from piper.job import Job, write_job
+from piper.report.results import keep_others
 from piper.schedules.strategy import Strategy
 from piper.schedules.torch_csv import CSV_FILE, schedule_csv
 from profiles.files import save_profile

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from piper.compiler.programs import program_of
 from piper.errors import InputError, PlanError
 from piper.ir import instructions as ir
-from piper.ir.memory import Footprints
+from piper.ir.analysis.memory import Footprints
 from piper.ir.plan import Plan
-from piper.programs import program_of
 from piper.schedules.slots import Slot, backward, backward_input, backward_weight, forward
 from piper.schedules.strategy import Strategy
 from sim import Costs

@@ -7,13 +7,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from piper.capture.subject import Subject
 from piper.directives.stages import layer_of_chunks
 from piper.errors import InputError
-from piper.ir.graph import Sym
-from piper.ir.memory import ADAM_STATES
+from piper.ir.analysis.memory import ADAM_STATES
+from piper.ir.kernels.graph import Sym
 from piper.ir.model import Model
 from piper.schedules.strategy import Strategy
-from piper.subject import Subject
 from profiles import Cluster
 
 STREAM_AXIS = "streams."

@@ -3,15 +3,15 @@
 import statistics
 from collections.abc import Callable
 
-from piper.batch import Inputs
-from piper.commands.output import bytes_text, seconds_text
+from piper.capture.batch import Inputs
+from piper.capture.subject import Subject
+from piper.cluster.pool import Pool
 from piper.errors import PiperError
 from piper.runtime.feeds import Share
 from piper.runtime.interpreter import Settings
-from piper.runtime.launch.pool import Pool
 from piper.runtime.rehearsal import Part, rehearse
 from piper.runtime.updater import MakeOptimizer
-from piper.subject import Subject
+from piper.text import bytes_text, seconds_text
 from sim import Prediction
 from tune.candidates import Rehearsed, RehearsedRank
 

@@ -9,8 +9,8 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
-from piper.commands.output import bytes_text, seconds_text
 from piper.report.files import REPORT_FILE
+from piper.text import bytes_text, seconds_text
 from tune.candidates import Candidate, shortlist
 from tune.defaults import BEST_JOB, REFINED_PROFILE
 from tune.result import Result

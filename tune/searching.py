@@ -8,10 +8,10 @@ from typing import Any
 
 from optuna.storages import BaseStorage
 
-from piper.commands.output import note, seconds_text
-from piper.commands.progress import progress
 from piper.errors import InputError
+from piper.progress import note, progress
 from piper.schedules.strategy import Strategy
+from piper.text import seconds_text
 from tune.advice import explain_no_fit
 from tune.candidates import Candidate, ranked
 from tune.defaults import RESULT, STUDY

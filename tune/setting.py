@@ -4,17 +4,16 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from piper.commands.output import note
-from piper.commands.progress import progress
 from piper.ir.plan import Program
 from piper.job import Job
+from piper.job.cluster import check_cluster, stored_profile
+from piper.job.local import local_kind_for, on_this_host
 from piper.job.optimizer import check_groups
 from piper.job.tables import LOCAL
+from piper.progress import note, progress
 from piper.schedules.strategy import Strategy
 from profiles import SHIPPED, Cluster, Profile, load_profile
 from profiles.local import LocalProfile, local_devices, local_kind
-from sim.jobs import check_cluster, stored_profile
-from sim.local import local_kind_for, on_this_host
 from tune.diagnosis import valid_space
 from tune.evaluate import Pricing
 from tune.problem import Problem

@@ -13,8 +13,8 @@ from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from piper.errors import RunError
-from piper.ir.graph import bind_samples
-from piper.ir.kernel import Kernel
+from piper.ir.kernels.graph import bind_samples
+from piper.ir.kernels.kernel import Kernel
 from piper.schedules.strategy import Strategy
 from profiles import Profile
 from tune.candidates import Predicted

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from piper.batch import Batch
+from piper.capture.batch import Batch
+from piper.cluster.pool import Pool
 from piper.errors import OutOfMemoryError, PiperError
-from piper.runtime.launch.pool import Pool
 from piper.schedules.strategy import Strategy
 from tune.candidates import Candidate, Measured
 

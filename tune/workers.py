@@ -5,10 +5,11 @@ from typing import NamedTuple, Self
 import psutil
 import torch
 
-from piper.commands.capacity import MAX_CPU_RANKS, host_memory_bytes
+from piper.cluster import start_workers
+from piper.cluster.capacity import MAX_CPU_RANKS, host_memory_bytes
+from piper.cluster.pool import Pool
 from piper.errors import InputError
-from piper.runtime.launch.pool import Pool
-from piper.runtime.worker import Worker, start_workers
+from piper.runtime.worker import Worker
 from profiles import Profile
 
 # The rest of a host's free memory is left to the worker's own libraries and to other programs.

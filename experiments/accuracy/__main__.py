@@ -11,7 +11,7 @@ from pathlib import Path
 from experiments.accuracy.arguments import check_output, parser_for
 from experiments.accuracy.constants import read_constants
 from experiments.accuracy.runs import Run, read_runs
-from piper.commands.status import exit_status
+from piper.cli.status import exit_status
 from piper.errors import PiperError
 
 

@@ -12,8 +12,8 @@ from experiments.accuracy.jobs import job_of
 from experiments.accuracy.predict import shape_of
 from experiments.accuracy.runs import Setup
 from piper.collector import collector_off
-from piper.commands.progress import progress
 from piper.errors import InputError, PiperError
+from piper.progress import progress
 
 Result = TypeVar("Result")
 # A setup, and the further arguments that go with it.

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from experiments.accuracy.frameworks import Name, framework_of
 from experiments.accuracy.runs import Setup
 from piper.errors import InputError
-from piper.job.text import read_text
+from piper.inputs.text import read_text
 
 STORED = Path(__file__).with_name("constants.json")
 NAMES: tuple[Name, ...] = get_args(Name)

@@ -11,7 +11,7 @@ from experiments.accuracy.frameworks import framework_of
 from experiments.accuracy.kernels import launches
 from experiments.accuracy.runs import Setup
 from piper.ir import instructions as ir
-from piper.ir.memory import ADAM_STATES
+from piper.ir.analysis.memory import ADAM_STATES
 from piper.ir.plan import Plan
 from profiles.cluster import Cluster
 from profiles.collectives import Spread, TransferCost, transfer_cost

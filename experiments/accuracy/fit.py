@@ -22,7 +22,7 @@ from experiments.accuracy.jobs import is_searched
 from experiments.accuracy.regression import Regression
 from experiments.accuracy.report import report
 from experiments.accuracy.runs import Run, Setup, read_runs
-from piper.commands.status import exit_status
+from piper.cli.status import exit_status
 from piper.errors import InputError, PiperError
 
 Result = TypeVar("Result")

@@ -13,8 +13,8 @@ from piper.ir.instructions import COMPUTE_STREAM
 from piper.job.job import Job
 from piper.job.tables import ClusterTable, ModelTable, TrainTable
 from piper.models import PRESETS
+from piper.schedules.builders.interleaved import interleaved_1f1b
 from piper.schedules.families import FAMILIES
-from piper.schedules.interleaved import interleaved_1f1b
 from piper.schedules.slots import Slot, overlap
 
 # A800 and H800 are the same chips with slower links within a node.

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 
 from experiments.accuracy.frameworks import Framework
-from piper.ir.graph import Op
-from piper.ir.kernel import Kernel
-from piper.ir.work import Work
+from piper.ir.kernels.graph import Op
+from piper.ir.kernels.kernel import Kernel
+from piper.ir.kernels.work import Work
 from profiles.launches import fused
 
 Step = tuple[Op, Work]

@@ -7,8 +7,8 @@ from experiments.accuracy.costs import FrameworkCosts, Terms
 from piper.ir import instructions as ir
 from piper.ir.plan import Program
 from piper.ir.timeline import Span
+from sim.events.topology import Topology
 from sim.prediction import Prediction
-from sim.topology import Topology
 
 
 class Stretch(NamedTuple):

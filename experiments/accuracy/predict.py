@@ -10,12 +10,12 @@ from experiments.accuracy.costs import FrameworkCosts, extra_bytes
 from experiments.accuracy.jobs import job_of
 from experiments.accuracy.linear import Stretch, stretches
 from experiments.accuracy.runs import Setup
+from piper.capture.subject import Subject
 from piper.ir import instructions as ir
-from piper.ir.memory import peak_bytes
+from piper.ir.analysis.memory import peak_bytes
 from piper.ir.plan import Entry, Plan, Program
 from piper.job.job import Job
 from piper.job.tables import ClusterTable, ModelTable, TrainTable
-from piper.subject import Subject
 from profiles import Cluster, Profile, load_profile, overlay
 from profiles.format import Figure
 from sim.planning import compile_for_cluster

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from piper.errors import InputError
-from piper.job.text import read_text
+from piper.inputs.text import read_text
 from profiles.importers.cells import Cells
 
 MAX_MIB = 16

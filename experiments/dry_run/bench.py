@@ -12,12 +12,12 @@ from experiments.dry_run import watching
 from experiments.dry_run.machine import Machine
 from experiments.dry_run.supplied import DEFAULT_EXPERT_LOAD
 from experiments.subjects import meta_subject
+from piper.capture.subject import Subject
+from piper.cluster import Pool, start_workers
 from piper.ir.plan import Program
-from piper.runtime.launch import Pool
-from piper.runtime.worker import Order, start_workers
-from piper.subject import Subject
-from piper.training import Training
-from piper.weights import Weights
+from piper.runtime.worker import Order
+from piper.training.storage.weights import Weights
+from piper.training.training import Training
 
 RANKS = 4
 PRESETS = {"dense": "llama3-8b", "moe": "qwen3-30b-a3b"}

@@ -9,11 +9,11 @@ from experiments.dry_run import watching
 from experiments.dry_run.bench import RANKS, Bench, batch_of, subject_of, watched_step
 from experiments.dry_run.log import SLEEP_KERNEL, Call
 from experiments.gpu_check import cases
-from piper.compiler import compile_subject
+from piper.capture.subject import Subject
+from piper.compiler.compile import compile_subject
 from piper.ir import instructions as ir
 from piper.ir.plan import Plan, Program
 from piper.schedules.strategy import Strategy
-from piper.subject import Subject
 from profiles import Cluster, load_profile
 from profiles.launches import gpu_launches
 from sim.costs import Costs

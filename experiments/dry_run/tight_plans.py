@@ -7,11 +7,11 @@ from typing import Any
 from experiments.dry_run import watching
 from experiments.dry_run.bench import RANKS, Bench, batch_of, subject_of
 from experiments.gpu_check.cases import FAMILIES
-from piper.compiler import compile_subject
+from piper.capture.subject import Subject
+from piper.compiler.compile import compile_subject
 from piper.errors import InputError
 from piper.ir.plan import Program
 from piper.schedules.strategy import Strategy
-from piper.subject import Subject
 from profiles import Cluster, load_profile
 from profiles.cluster import GIB
 from sim import Prediction, simulate

@@ -10,9 +10,9 @@ import torch
 from experiments.dry_run import log
 from experiments.dry_run.log import Call
 from experiments.dry_run.supplied import LOAD_VARIABLE
+from piper.codegen import functions as codegen
 from piper.ir import instructions as ir
-from piper.ir.graph import Op
-from piper.runtime import codegen
+from piper.ir.kernels.graph import Op
 from piper.runtime.feeds import Share
 from piper.runtime.interpreter import Bound, Frame, Interpreter
 from piper.runtime.worker import Order, Worker

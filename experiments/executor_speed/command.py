@@ -10,8 +10,9 @@ import pandas as pd
 import torch
 
 from experiments.executor_speed import cases, memory, overlap, speed
+from piper.cluster import start_workers
 from piper.errors import PiperError
-from piper.runtime.worker import Worker, start_workers
+from piper.runtime.worker import Worker
 
 
 def main() -> None:

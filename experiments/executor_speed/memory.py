@@ -7,10 +7,10 @@ from typing import Any
 from experiments.executor_speed import cases, peers
 from experiments.executor_speed.speed import everywhere, stage_layers
 from piper import Strategy
-from piper.compiler import compile_subject
-from piper.runtime.launch import Pool
-from piper.subject import capture_subject
-from piper.training import Training
+from piper.capture.subject import capture_subject
+from piper.cluster import Pool
+from piper.compiler.compile import compile_subject
+from piper.training.training import Training
 
 STRATEGY = Strategy(pp=2, dp=2, zero=3, microbatches=4)
 _SHAPE = {"hidden": 256, "heads": 4, "kv_heads": 4, "ffn": 704, "seq_len": 16}

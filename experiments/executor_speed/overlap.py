@@ -9,13 +9,13 @@ from typing import Any
 
 from experiments.executor_speed import cases
 from experiments.slow_link import on_slow_link
-from piper.compiler import compile_subject
+from piper.capture.subject import capture_subject
+from piper.cluster import start_workers
+from piper.compiler.compile import compile_subject
 from piper.errors import RunError
 from piper.ir import instructions as ir
 from piper.ir.plan import Program
-from piper.runtime.worker import start_workers
-from piper.subject import capture_subject
-from piper.training import StepResult, Training
+from piper.training.training import StepResult, Training
 
 _SHAPE = {"layers": 4, "hidden": 256, "seq_len": 128, "experts": 8, "expert_ffn": 512, "vocab": 256}
 _MICROBATCHES = 12

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from experiments.executor_speed import cases, limit, peers
-from piper.compiler import compile_subject
+from piper.capture.subject import Subject, capture_subject
+from piper.cluster import Pool
+from piper.compiler.compile import compile_subject
 from piper.errors import RunError
 from piper.ir.plan import Program
-from piper.runtime.launch import Pool
-from piper.subject import Subject, capture_subject
-from piper.training import Training
+from piper.training.training import Training
 
 _WARMUP_STEPS = 2
 _TURN_SECONDS = 0.3

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from piper.runtime.launch import Pool
-    from piper.subject import Subject
+    from piper.capture.subject import Subject
+    from piper.cluster import Pool
 
 SAMPLES = 8
 SMALL = {"layers": 4, "hidden": 64, "heads": 4, "ffn": 96, "vocab": 64, "seq_len": 16}
@@ -32,7 +32,7 @@ class Bench:
         return "gloo" if not self.gpus else "nccl" if self.gpus >= self.ranks else "staged"
 
     def pool(self) -> "Pool":
-        from piper.runtime.worker import start_workers
+        from piper.cluster import start_workers
 
         if self._pool is None or not self._pool.alive:
             self._pool = start_workers(
@@ -53,8 +53,8 @@ def default_ranks(gpus: int) -> int:
 @functools.cache
 def subject_of(dtype: torch.dtype = torch.float64, **shape: Any) -> "Subject":
     """A transformer on the CPU. In bf16 it keeps fp32 weights."""
+    from piper.capture.subject import capture_subject
     from piper.models import Transformer, preset
-    from piper.subject import capture_subject
 
     torch.manual_seed(0)
     mixed = dtype == torch.bfloat16

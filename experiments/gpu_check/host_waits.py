@@ -7,11 +7,11 @@ import torch
 
 from experiments.gpu_check.bench import Bench, subject_of, tokens
 from experiments.gpu_check.outcome import Figures, Mismatch, Skip
-from piper.compiler import compile_subject
+from piper.compiler.compile import compile_subject
 from piper.errors import RunError
 from piper.runtime.interpreter import Interpreter
 from piper.schedules.strategy import Strategy
-from piper.training import Training
+from piper.training.training import Training
 
 # On others, PyTorch's grouped product reads its counts on the host.
 _GROUPED_GENERATIONS = (9, 10)

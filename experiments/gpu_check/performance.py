@@ -11,12 +11,12 @@ import torch
 from experiments.gpu_check.bench import SAMPLES, Bench, subject_of, tokens
 from experiments.gpu_check.cases import GPT
 from experiments.gpu_check.outcome import Figures, Mismatch, Skip
-from piper.compiler import compile_subject
-from piper.ir.memory import peak_bytes
+from piper.capture.subject import Subject
+from piper.compiler.compile import compile_subject
+from piper.ir.analysis.memory import peak_bytes
 from piper.ir.plan import Program
 from piper.schedules.strategy import Strategy
-from piper.subject import Subject
-from piper.training import Training
+from piper.training.training import Training
 
 # 0.25 billion parameters, so that kernels outlast their launches.
 _LARGE = {"hidden": 2048, "heads": 16, "kv_heads": 4, "ffn": 5632, "vocab": 16384, "seq_len": 2048}

@@ -11,12 +11,13 @@ from torch import Tensor
 from experiments.gpu_check import training
 from experiments.gpu_check.bench import Bench
 from experiments.gpu_check.outcome import Figures, Mismatch, Skip
+from piper.cluster import Pool, start_pool, start_workers
 from piper.errors import RunError
 from piper.ir.buffer import Channel
-from piper.runtime.launch import Pool, Seat, start_pool
 from piper.runtime.links import Link
+from piper.runtime.placement import RankPlacement
 from piper.runtime.streams import streams_for
-from piper.runtime.worker import Worker, start_workers
+from piper.runtime.worker import Worker
 
 _STALL_SECONDS = 0.05
 _MESSAGE_TYPES = (torch.bfloat16, torch.int64, torch.bool, torch.int16, torch.complex64)
@@ -76,7 +77,7 @@ def nccl_on_one_gpu(bench: Bench) -> Figures:
     return {"operations": operations, "error": max(map(float, errors))}
 
 
-def _lone_host(seat: Seat) -> Worker:
+def _lone_host(seat: RankPlacement) -> Worker:
     os.environ.update(NCCL_HOSTID=f"rank-{seat.rank}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
     return Worker(dataclasses.replace(seat, backend="nccl"))
 

@@ -12,11 +12,11 @@ from experiments.gpu_check.bench import SAMPLES, Bench, subject_of, tokens
 from experiments.gpu_check.cases import CASES, MIXED_CASES
 from experiments.gpu_check.comparing import TOLERANCES, worst_error
 from experiments.gpu_check.outcome import Figures, Mismatch
-from piper.compiler import compile_subject
-from piper.reference import accumulate_gradients
+from piper.capture.subject import Subject, capture_subject
+from piper.compiler.compile import compile_subject
 from piper.schedules.strategy import Strategy
-from piper.subject import Subject, capture_subject
-from piper.training import Training
+from piper.training.reference import accumulate_gradients
+from piper.training.training import Training
 
 _STEPS = 3
 _CLIP_NORM = 0.5

@@ -18,14 +18,13 @@ from experiments.executor_speed import speed
 from experiments.paper.ablations import ABLATIONS
 from experiments.paper.bench import Bench, Case, Scale, Setting, Step, slowdown
 from experiments.subjects import resized
-from piper.compiler import compile_subject
+from piper.capture.subject import Subject, capture_subject
+from piper.cluster import Pool, start_workers
+from piper.compiler.compile import compile_subject
 from piper.errors import RunError
 from piper.ir.plan import Program
 from piper.models import Transformer, preset
-from piper.runtime.launch import Pool
-from piper.runtime.worker import start_workers
-from piper.subject import Subject, capture_subject
-from piper.training import StepResult, Training
+from piper.training.training import StepResult, Training
 
 DEVICES = 4
 # On CPU ranks, this makes the all-to-alls of a step take about as long as its compute.

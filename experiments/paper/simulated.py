@@ -11,9 +11,9 @@ import pandas as pd
 from experiments.paper.ablations import Ablation
 from experiments.paper.bench import Assumptions, Bench, Case, Scale, Setting, Step, slowdown
 from experiments.subjects import meta_subject
-from piper.ir.memory import peak_bytes
+from piper.compiler.programs import program_of
+from piper.ir.analysis.memory import peak_bytes
 from piper.ir.plan import Program
-from piper.programs import program_of
 from profiles import Cluster, load_profile
 from profiles.communicators import room_for
 from sim import simulate

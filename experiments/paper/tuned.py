@@ -10,10 +10,10 @@ from experiments.paper.ablations import Ablation
 from experiments.paper.bench import Assumptions, Scale, Setting
 from experiments.paper.simulated import PAPER_SCALE, PRESETS, PROFILE, Simulator, node_of
 from piper.job import Job, load_job
+from piper.job.cluster import cluster_for
 from piper.job.tables import ClusterTable, ModelTable, TrainTable
 from piper.schedules.strategy import Strategy
 from sim import simulate
-from sim.jobs import cluster_for
 from tune import tune_job
 from tune.defaults import BEST_JOB, RESULT
 from tune.wording import describe

@@ -15,9 +15,9 @@ from typing import NamedTuple
 import pandas as pd
 
 from experiments.subjects import meta_subject
+from piper.compiler.programs import program_of
 from piper.ir import instructions as ir
 from piper.ir.plan import Program
-from piper.programs import program_of
 from piper.schedules.auto.search import best_order
 from piper.schedules.auto.workload import Cost, Stage, Workload
 from piper.schedules.families import Builder

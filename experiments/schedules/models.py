@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from experiments.subjects import meta_subject
-from piper.compiler import compile_subject
+from piper.compiler.compile import compile_subject
 from piper.errors import InputError
 from piper.schedules.auto.search import best_order
 from piper.schedules.auto.workload import Cost, Stage, Workload

@@ -6,11 +6,11 @@ The tuner picks its winner as usual. All are then timed afresh, so its own measu
 what it is judged by.
 """
 
-from piper.commands.output import seconds_text
+from piper.cluster.pool import Pool
 from piper.job import load_job
-from piper.runtime.launch.pool import Pool
 from piper.schedules.strategy import Strategy
-from piper.training import Training
+from piper.text import seconds_text
+from piper.training.training import Training
 from tune import tune_job
 from tune.candidates import shortlist
 from tune.validate import validate

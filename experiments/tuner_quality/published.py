@@ -15,7 +15,7 @@ from typing import Any
 
 from experiments.accuracy.jobs import job_of
 from experiments.accuracy.runs import Run, read_runs
-from piper.commands.output import seconds_text
+from piper.text import seconds_text
 from tune import tune_job
 from tune.wording import describe
 

@@ -12,7 +12,7 @@ import time
 
 import psutil
 
-_COMMAND = (sys.executable, "-c", "from piper.commands.entry import tune; tune()")
+_COMMAND = (sys.executable, "-c", "from piper.cli.entry import tune; tune()")
 
 
 def main() -> None:

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from piper.capture import aten
-from piper.capture.cutting import Cuts, Piece, cut, example, is_number
-from piper.capture.dynamo import Forward, Trace, trace
 from piper.capture.failures import place_of
-from piper.capture.masks import read_masks
 from piper.capture.mixing import find_mixing
-from piper.capture.tidying import tidy
+from piper.capture.tracing import aten
+from piper.capture.tracing.cutting import Cuts, Piece, cut, example, is_number
+from piper.capture.tracing.dynamo import Forward, Trace, trace
+from piper.capture.tracing.masks import read_masks
+from piper.capture.tracing.tidying import tidy
 from piper.errors import InputError
-from piper.ir.graph import Graph, Sym, ancestors, subgraph
+from piper.ir.kernels.graph import Graph, Sym, ancestors, subgraph
 from piper.ir.model import BiasUpdate, Chunk, Model, Source
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from enum import Flag, auto
 from typing import NamedTuple
 
-from piper.ir.graph import Graph, Op, Spec, Sym
+from piper.ir.kernels.graph import Graph, Op, Spec, Sym
 from piper.ir.model import Chunk, Source
 
 # Ops that keep their input's shape but mix along a dimension, and the argument that names it.

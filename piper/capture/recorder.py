@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from piper.errors import InputError
-from piper.ir.graph import Here, Op, Ref, Spec, map_leaves
+from piper.ir.kernels.graph import Here, Op, Ref, Spec, map_leaves
 
 aten = torch.ops.aten
 

@@ -11,8 +11,8 @@ from piper.directives.base import Directive
 from piper.directives.partition import partition
 from piper.errors import InputError
 from piper.ir.dag import Dag
-from piper.ir.graph import bind_samples
-from piper.ir.kernel import Kernel
+from piper.ir.kernels.graph import bind_samples
+from piper.ir.kernels.kernel import Kernel
 from piper.ir.model import Model
 
 

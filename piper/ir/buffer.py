@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from piper.ir.graph import Spec
+from piper.ir.kernels.graph import Spec
 
 
 @dataclass(frozen=True, eq=False)

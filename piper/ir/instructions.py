@@ -11,7 +11,7 @@ from typing import Literal
 
 from piper.ir.bucket import Bucket
 from piper.ir.buffer import Buffer, Channel, Operand, Routing
-from piper.ir.kernel import Kernel
+from piper.ir.kernels.kernel import Kernel
 
 COMPUTE_STREAM = "compute"
 

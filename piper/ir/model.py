@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from piper.ir.graph import Graph, Spec, Sym
+from piper.ir.kernels.graph import Graph, Spec, Sym
 
 Tags = tuple[tuple[str, int], ...]
 

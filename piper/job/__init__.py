@@ -1,14 +1,7 @@
 """Job files: a model, a cluster, how to train, and what is fixed of the strategy."""
 
-from typing import TYPE_CHECKING
-
-from piper.deferred import deferred
-
-if TYPE_CHECKING:
-    from piper.job.job import Job
-    from piper.job.load import load_job
-    from piper.job.write import write_job
+from piper.job.job import Job
+from piper.job.load import load_job
+from piper.job.write import write_job
 
 __all__ = ["Job", "load_job", "write_job"]
-
-__getattr__ = deferred(__name__, job=("Job",), load=("load_job",), write=("write_job",))

@@ -8,19 +8,26 @@ from pathlib import Path
 
 import torch
 
-from piper.batch import Batch, BatchForm, Inputs, named
-from piper.data.custom import Example, custom_data
-from piper.data.order import Data, Epochs, fingerprint
-from piper.data.tokenizing import Tokenizer, tokenized
-from piper.data.tokens import IDS, LABELS, TOKEN_SUFFIXES, RandomTokens, TokenSamples, token_file
+from piper.capture.batch import Batch, BatchForm, Inputs, named
+from piper.capture.subject import Subject
 from piper.errors import InputError
-from piper.indices import index_checks
-from piper.job.hub import load_tokenizer
-from piper.job.job import Job
+from piper.inputs.text import WHERE_PATHS_START, shown
+from piper.inputs.user_code import UserFunction
+from piper.job.models.hub import load_tokenizer
+from piper.job.models.source import Source
 from piper.job.tables import BYTES, function_in
-from piper.job.text import WHERE_PATHS_START, shown
-from piper.job.user_code import UserFunction
-from piper.subject import Subject
+from piper.training.data.custom import Example, custom_data
+from piper.training.data.order import Data, Epochs, fingerprint
+from piper.training.data.tokenizing import Tokenizer, tokenized
+from piper.training.data.tokens import (
+    IDS,
+    LABELS,
+    TOKEN_SUFFIXES,
+    RandomTokens,
+    TokenSamples,
+    token_file,
+)
+from piper.training.indices import index_checks
 
 
 @dataclass(frozen=True)
@@ -57,15 +64,15 @@ class JobData:
             yield form.as_given(rows | self.whole)
 
 
-def job_data(job: Job, subject: Subject, key: str = "data") -> JobData:
+def job_data(source: Source, subject: Subject, key: str = "data") -> JobData:
     """That of `key` in [train]. What can be found wrong with it at once is refused at once."""
-    example, form = job.source.example(), subject.form
+    job, example, form = source.job, source.example(), subject.form
     inputs = named(example) if example is not None else {}
     whole = {name: inputs.pop(name) for name in form.broadcast}
     data: Data
     first = None
     if given := getattr(job.train, key):
-        data = _named(job, [given] if isinstance(given, str) else given, form, f"train.{key}")
+        data = _named(source, [given] if isinstance(given, str) else given, form, f"train.{key}")
         with job.places.blame(f"train.{key}"):
             rows = data.rows(0, form.samples)
             for check in index_checks(subject.model):
@@ -74,14 +81,12 @@ def job_data(job: Job, subject: Subject, key: str = "data") -> JobData:
     elif example is not None:
         data = Epochs(Example(inputs), None)
     else:
-        data = Epochs(
-            RandomTokens(job.source.vocab or 1, form.shapes[IDS][1], job.train.seed), None
-        )
+        data = Epochs(RandomTokens(source.vocab or 1, form.shapes[IDS][1], job.train.seed), None)
     return JobData(data, whole, subject, first)
 
 
-def _named(job: Job, names: Sequence[str], form: BatchForm, key: str) -> Data:
-    train = job.train
+def _named(source: Source, names: Sequence[str], form: BatchForm, key: str) -> Data:
+    job, train = source.job, source.job.train
     if len(names) == 1 and (found := function_in(names[0])):
         args_key = f"{key}_args"
         args = getattr(train, args_key.removeprefix("train.")) or {}
@@ -93,12 +98,12 @@ def _named(job: Job, names: Sequence[str], form: BatchForm, key: str) -> Data:
         kinds = {path.suffix.lower() in TOKEN_SUFFIXES for path in paths}
         if len(kinds) > 1:
             raise InputError("it names both text and files of tokens. Use one kind.")
-    tokenizer = _tokenizer(job, key) if kinds == {False} else None
+    tokenizer = _tokenizer(source, key) if kinds == {False} else None
     with job.places.blame(key):
         if tokenizer:
-            parts = [tokenized(paths, tokenizer, train.text_key, job.source.vocab)]
+            parts = [tokenized(paths, tokenizer, train.text_key, source.vocab)]
         else:
-            parts = [token_file(path, train.token_dtype, job.source.vocab) for path in paths]
+            parts = [token_file(path, train.token_dtype, source.vocab) for path in paths]
         if not len(samples := TokenSamples(parts, seq_len)):
             where = shown(paths[0]) if len(paths) == 1 else "the data"
             raise InputError(
@@ -134,8 +139,9 @@ def _files(name: str) -> list[Path]:
     return found
 
 
-def _tokenizer(job: Job, key: str) -> Tokenizer:
-    if (name := job.tokenizer) == BYTES:
+def _tokenizer(source: Source, key: str) -> Tokenizer:
+    job = source.job
+    if (name := source.job_tokenizer) == BYTES:
         return Tokenizer.of_bytes()
     with job.places.blame("train.tokenizer" if job.train.tokenizer else key):
         return Tokenizer.of_transformers(load_tokenizer(name))

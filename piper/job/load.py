@@ -1,21 +1,22 @@
 """Reading and checking a job file."""
 
-import difflib
 import os
 import re
 import reprlib
 import tomllib
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from piper.errors import InputError, suggest
+from piper.inputs.places import Places, key_lines
+from piper.inputs.text import read_text, shown
 from piper.job.job import Job
+from piper.job.keys import TABLES, check_keys, home_of
 from piper.job.paths import anchored
-from piper.job.places import Places, key_lines
 from piper.job.tables import (
     OPTIMIZERS,
     VERSION,
@@ -26,12 +27,9 @@ from piper.job.tables import (
     TrainTable,
     function_in,
 )
-from piper.job.text import read_text, shown
 
 _MAX_MIB = 1
 _LIST_FIELDS = ("recompute", "stage_layers", "mesh_order")
-_KINDS: dict[str, type[Table]] = {"model": ModelTable, "cluster": ClusterTable, "train": TrainTable}
-_TABLES = (*_KINDS, "strategy", "search")
 _OTHER_FILES = {
     ".json": "Give a schedule with --directives, a profile with --profile, a model with --model.",
     ".py": "Give a model with --model file.py:function.",
@@ -54,7 +52,7 @@ def load_job(
     tables = _tables(data, places)
     for dotted, value in overrides.items():
         _override(tables, dotted, value)
-    _check_keys(tables, places)
+    check_keys(tables, places)
     job = Job(
         model=_validated(ModelTable, "model", tables, places),
         cluster=_validated(ClusterTable, "cluster", tables, places),
@@ -116,13 +114,13 @@ def _tables(data: dict[str, Any], places: Places) -> dict[str, dict[str, Any]]:
         message = f"version = {reprlib.repr(version)}, but this Piper reads version = {VERSION}."
         raise places.error("version", f"{message} {mend}.")
     for name, table in data.items():
-        if name not in _TABLES:
+        if name not in TABLES:
             kind = f"table [{name}]" if isinstance(table, dict) else f"key '{name}' outside a table"
-            mend = _home_of(name) or suggest(name.lower(), [*_TABLES, "version"])
+            mend = home_of(name) or suggest(name.lower(), [*TABLES, "version"])
             raise places.error(name, f"unknown {kind}. {mend}")
         if not isinstance(table, dict):
             raise places.error(name, f"{name} is a table. Write [{name}], and its keys below it.")
-    return {name: data.get(name, {}) for name in _TABLES}
+    return {name: data.get(name, {}) for name in TABLES}
 
 
 def _override(tables: dict[str, dict[str, Any]], dotted: str, value: Any) -> None:
@@ -132,42 +130,6 @@ def _override(tables: dict[str, dict[str, Any]], dotted: str, value: Any) -> Non
     tables[name][key] = os.fspath(value) if isinstance(value, os.PathLike) else value
     if name == "strategy":
         tables["search"].pop(key, None)
-
-
-def _keys(table: str) -> Collection[str]:
-    if table in _KINDS:
-        return _KINDS[table].model_fields
-    from piper.schedules.strategy import Strategy  # not sooner, for it brings in torch
-
-    return Strategy.model_fields
-
-
-def _check_keys(tables: dict[str, dict[str, Any]], places: Places) -> None:
-    """The other keys that [model] may have depend on the model, and are checked with it."""
-    for name, table in tables.items():
-        for key in table:
-            is_checked = name != "model" or ("name" not in table and _may_mean_name(key))
-            if is_checked and key not in _keys(name):
-                raise unknown_key(places, name, key, _keys(name))
-    if "name" not in tables["model"]:
-        message = 'the job names no model. Write name = "tiny" under [model], or give --model.'
-        if places.file is None:
-            message = "Give a job file, or name a model with --model. See --help."
-        raise places.error("model", message)
-
-
-def _may_mean_name(key: str) -> bool:
-    return bool(difflib.get_close_matches(key.lower(), ["name"]))
-
-
-def unknown_key(places: Places, table: str, key: str, known: Collection[str]) -> InputError:
-    mend = _home_of(key, but=table) or suggest(key.lower(), known)
-    return places.error(f"{table}.{key}", f"unknown key '{key}' in [{table}]. {mend}")
-
-
-def _home_of(key: str, but: str = "") -> str | None:
-    homes = (name for name in _TABLES if name != but and key in _keys(name))
-    return next((f"It belongs under [{name}]." for name in homes), None)
 
 
 def _validated(kind: type[T], name: str, tables: Mapping[str, Any], places: Places) -> T:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from piper.errors import suggest
-from piper.job.job import Job
+from piper.job.spec import JobSpec
 from piper.job.tables import OPTIMIZERS, GroupTable, TrainTable
 
 
@@ -29,7 +29,7 @@ class JobOptimizer:
         return kind(groups, **self.train.optimizer_settings)
 
 
-def check_groups(job: Job, module: nn.Module) -> None:
+def check_groups(job: JobSpec, module: nn.Module) -> None:
     tables = job.train.groups or []
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
     used = {_group_of(name, parameter, tables) for name, parameter in trained.items()}

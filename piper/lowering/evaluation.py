@@ -2,11 +2,11 @@
 
 from piper.errors import InputError
 from piper.ir.dag import Dag
-from piper.lowering.buckets import Holding, make_buckets
 from piper.lowering.flow import follow
 from piper.lowering.groups import Groups
 from piper.lowering.regions import Region, find_regions
 from piper.lowering.script import tensor_sharding, write_script
+from piper.lowering.state.buckets import Holding, make_buckets
 from piper.lowering.steps import Script
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from piper.capture.kernels import Kernels, kernels_of
+from piper.capture.backward.kernels import Kernels, kernels_of
 from piper.errors import InputError, cause_of
 from piper.ir.buffer import Buffer
 from piper.ir.model import Model

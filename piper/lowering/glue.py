@@ -5,8 +5,8 @@ import functools
 import torch
 
 from piper.capture.recorder import VIEW
-from piper.ir.graph import Graph, Op, Ref, Spec
-from piper.ir.kernel import Kernel
+from piper.ir.kernels.graph import Graph, Op, Ref, Spec
+from piper.ir.kernels.kernel import Kernel
 
 SCALAR = Spec((), torch.float64)
 _ACCUMULATE = "piper.accumulate.default"

@@ -3,25 +3,25 @@
 import functools
 from dataclasses import replace
 
-from piper.capture.kernels import kernels_of
+from piper.capture.backward.kernels import kernels_of
 from piper.errors import InputError
 from piper.ir.dag import Dag
-from piper.ir.graph import bind_samples
+from piper.ir.kernels.graph import bind_samples
 from piper.ir.model import Model
 from piper.ir.plan import Plan, Program
-from piper.lowering.buckets import make_buckets
+from piper.lowering.emit.state_traffic import StateTraffic
+from piper.lowering.emit.templates import Context, Template
 from piper.lowering.evaluation import borrowed_buckets
 from piper.lowering.flow import follow
 from piper.lowering.groups import Groups
+from piper.lowering.ordering.sequence import sequences
+from piper.lowering.ordering.tasks import Task, Tasks
+from piper.lowering.ordering.timing import run_in_order
+from piper.lowering.ordering.units import Item, Pass
 from piper.lowering.regions import Region, find_regions
 from piper.lowering.script import tensor_sharding, write_script
-from piper.lowering.sequence import sequences
-from piper.lowering.state_traffic import StateTraffic
-from piper.lowering.stores import Store
-from piper.lowering.tasks import Task, Tasks
-from piper.lowering.templates import Context, Template
-from piper.lowering.timing import run_in_order
-from piper.lowering.units import Item, Pass
+from piper.lowering.state.buckets import make_buckets
+from piper.lowering.state.stores import Store
 
 
 def lower(

@@ -7,13 +7,13 @@ from dataclasses import replace
 from piper.capture.chunks import pruned
 from piper.errors import InputError
 from piper.ir.dag import Dag, Node, Sharding
-from piper.ir.graph import Graph, Spec, Sym, ancestors, bind_samples, map_leaves
-from piper.lowering.divider import Held
-from piper.lowering.expert_parallel import add_experts, find_experts
+from piper.ir.kernels.graph import Graph, Spec, Sym, ancestors, bind_samples, map_leaves
 from piper.lowering.groups import Axis, Groups
 from piper.lowering.regions import Region
+from piper.lowering.sharding.divider import Held
+from piper.lowering.sharding.expert_parallel import add_experts, find_experts
+from piper.lowering.sharding.tensor_parallel import KeepWholeError, TensorParallel
 from piper.lowering.steps import Run, Script
-from piper.lowering.tensor_parallel import KeepWholeError, TensorParallel
 
 
 def tensor_sharding(dag: Dag, regions: list[Region], groups: Groups) -> Sharding | None:

@@ -6,8 +6,8 @@ from piper.errors import InputError
 from piper.ir.bucket import Cut
 from piper.ir.buffer import Routing
 from piper.ir.dag import Node
-from piper.ir.graph import Graph, Spec
 from piper.ir.instructions import CollectiveKind, Purpose
+from piper.ir.kernels.graph import Graph, Spec
 from piper.lowering.groups import Axis
 
 

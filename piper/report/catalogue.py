@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from piper.commands.output import bytes_text, devices_text
 from piper.ir import instructions as ir
+from piper.ir.analysis.listing import describe, flops_of, module_of, parts_of, stream_of
 from piper.ir.buffer import Buffer, Operand
-from piper.ir.listing import describe, flops_of, module_of, parts_of, stream_of
 from piper.ir.plan import Plan, Program
 from piper.ir.timeline import Span
 from piper.report.kinds import kind_of
 from piper.report.provenance import Citation, Contest, Provenance, citations
+from piper.text import bytes_text, devices_text
 
 
 @dataclass(frozen=True, eq=False)

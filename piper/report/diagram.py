@@ -5,11 +5,11 @@ from collections import defaultdict
 
 from rich.text import Text
 
-from piper.commands.output import seconds_text
 from piper.ir.instructions import COMPUTE_STREAM
 from piper.report.catalogue import Catalogue
 from piper.report.kinds import COMPUTE_KINDS, KINDS
 from piper.report.recording import Recording, stalls
+from piper.text import seconds_text
 
 MOST_ROWS = 16
 _LEAST_CELLS = 20

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from piper.errors import InputError
 from piper.ir import instructions as ir
+from piper.ir.analysis.effects import effects_of
+from piper.ir.analysis.listing import describe, parts_of, printable
 from piper.ir.buffer import Buffer
-from piper.ir.effects import effects_of
-from piper.ir.listing import describe, parts_of, printable
 from piper.ir.plan import Plan, Program
 from piper.report.catalogue import Catalogue
 from piper.report.kinds import COMPUTE_KINDS, KINDS

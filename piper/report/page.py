@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from piper.commands.output import finite
+from piper.files import finite
 
 VERSION = 1
 

@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from piper.ir.analysis.listing import label
 from piper.ir.instructions import COMPUTE_STREAM
-from piper.ir.listing import label
 from piper.ir.timeline import Span
 from piper.report.catalogue import Catalogue, Operation
 from piper.report.kernels import Slice

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from piper.commands.output import devices_text
 from piper.ir import instructions as ir
 from piper.ir.filters import ANY, Pattern, holds, passes_of
 from piper.ir.model import Tags
 from piper.ir.plan import Program
+from piper.text import devices_text
 
 _Pairs = tuple[tuple[str, Pattern], ...]
 

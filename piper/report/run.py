@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from piper.commands.output import bytes_text, seconds_text
 from piper.ir.instructions import COMPUTE_STREAM
 from piper.report.catalogue import Catalogue
 from piper.report.kinds import COMPUTE_KINDS
@@ -14,6 +13,7 @@ from piper.report.page import Columns, Figure, Page, Section, Tile
 from piper.report.recording import Recording
 from piper.report.timelines import directives_section, timeline_section
 from piper.report.totals import MEASURED_COLOUR, Difference, differences, differences_section
+from piper.text import bytes_text, seconds_text
 
 _MOST_POINTS = 20_000
 _MEASURED = (

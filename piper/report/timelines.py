@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from piper.ir import instructions as ir
-from piper.ir.listing import describe, parts_of
+from piper.ir.analysis.listing import describe, parts_of
 from piper.ir.timeline import Span
 from piper.report.catalogue import Catalogue, Operation, work_text
 from piper.report.diagram import some_plans

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from piper.commands.output import seconds_text
 from piper.ir.timeline import Span
 from piper.report.catalogue import Catalogue, Operation
 from piper.report.kinds import COMPUTE_KINDS, KINDS
 from piper.report.page import Cell, Columns, Figure, Section, Table
 from piper.report.provenance import citations_text
 from piper.report.recording import Recording
+from piper.text import seconds_text
 
 SIMULATED_COLOUR, MEASURED_COLOUR = "#a9b8d0", "#27405f"
 MOST_ROWS = 50

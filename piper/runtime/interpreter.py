@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from piper.codegen.functions import runnable
 from piper.ir import instructions as ir
+from piper.ir.analysis.listing import label
 from piper.ir.buffer import Buffer, Channel, Operand
-from piper.ir.listing import label
 from piper.ir.plan import Plan
 from piper.runtime.backends import Backends, current_backends
-from piper.runtime.codegen import runnable
-from piper.runtime.launch.beacon import position_word
+from piper.runtime.beacon import position_word
 from piper.runtime.links import Link
 from piper.runtime.state import State
 from piper.runtime.streams import Action, Streams

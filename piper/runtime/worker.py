@@ -1,6 +1,5 @@
 """The worker: one process for one device. It runs whatever plan it is given, and outlives it."""
 
-import functools
 import gc
 import math
 import os
@@ -18,13 +17,13 @@ from piper.ir.buffer import Channel
 from piper.ir.plan import Plan
 from piper.ir.traffic import Use
 from piper.runtime import cpu
-from piper.runtime.backends import Backends, adopt_backends, current_backends
+from piper.runtime.backends import Backends, adopt_backends
 from piper.runtime.feeds import Counts, Helping, Reader, Share
 from piper.runtime.interpreter import Place, Settings
-from piper.runtime.launch import Pool, Seat, start_pool
 from piper.runtime.links import Links
 from piper.runtime.loaded import Loaded, stand_ins
 from piper.runtime.metering import peak_rise_bytes
+from piper.runtime.placement import RankPlacement
 from piper.runtime.state import State
 from piper.runtime.streams import streams_for
 
@@ -49,7 +48,7 @@ class Report(NamedTuple):
 
 
 class Worker:
-    def __init__(self, seat: Seat, backends: Backends = ()) -> None:
+    def __init__(self, seat: RankPlacement, backends: Backends = ()) -> None:
         adopt_backends(backends)
         self.seat, self.device = seat, torch.device(seat.device)
         torch.set_num_threads(seat.threads)
@@ -203,8 +202,3 @@ def _uses_in_order(plan: Plan | None, channels: Sequence[Channel]) -> dict[Chann
     """All workers must open their channels in one order, which is the program's."""
     uses = plan.uses if plan else {}
     return {channel: uses[channel] for channel in channels if channel in uses}
-
-
-def start_workers(size: int, **options: Any) -> Pool:
-    """`options` are those of `start_pool`."""
-    return start_pool(functools.partial(Worker, backends=current_backends()), size, **options)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from piper.errors import InputError, PiperError, suggest
-from piper.schedules.dualpipe import dualpipe
-from piper.schedules.dualpipev import dualpipev
-from piper.schedules.gpipe import gpipe
-from piper.schedules.interleaved import interleaved_1f1b
-from piper.schedules.one_f_one_b import one_f_one_b
+from piper.schedules.builders.dualpipe import dualpipe
+from piper.schedules.builders.dualpipev import dualpipev
+from piper.schedules.builders.gpipe import gpipe
+from piper.schedules.builders.interleaved import interleaved_1f1b
+from piper.schedules.builders.one_f_one_b import one_f_one_b
+from piper.schedules.builders.zb_v import zb_v
+from piper.schedules.builders.zerobubble import zerobubble
 from piper.schedules.slots import Slot, Task
-from piper.schedules.zb_v import zb_v
-from piper.schedules.zerobubble import zerobubble
 
 Builder: TypeAlias = Callable[..., Iterable[Slot]]
 """`(rank, ranks, microbatches)`, and optionally `virtual_stages`, to that rank's slots."""

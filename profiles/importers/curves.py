@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from piper.ir.work import Work
+from piper.ir.kernels.work import Work
 from profiles.files import overlay
 from profiles.format import Dtype, Figure, KernelCurve, Origin, Profile
 from profiles.importers.findings import Fit, Product

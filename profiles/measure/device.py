@@ -9,8 +9,8 @@ from typing import Any
 import psutil
 import torch
 
-from piper.commands.capacity import host_memory_bytes
-from piper.runtime.launch.pool import Pool
+from piper.cluster.capacity import host_memory_bytes
+from piper.cluster.pool import Pool
 from profiles.format import Dtype, Figure
 from profiles.measure import pace, probes
 from profiles.measure.clock import host_seconds, synchronize, typical_seconds

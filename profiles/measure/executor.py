@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from piper.cluster.pool import Pool
 from piper.ir import instructions as ir
 from piper.ir.buffer import Buffer, View
-from piper.ir.graph import Graph, Spec
-from piper.ir.kernel import Kernel
+from piper.ir.kernels.graph import Graph, Spec
+from piper.ir.kernels.kernel import Kernel
 from piper.ir.plan import Plan
 from piper.runtime.interpreter import Interpreter, Place, Settings
-from piper.runtime.launch.pool import Pool
 from piper.runtime.state import State
 from piper.runtime.streams import streams_for
 from piper.runtime.updater import Trained, Updater

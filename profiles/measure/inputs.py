@@ -6,8 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from piper.ir.graph import Op, Ref, Sym
-from piper.ir.kernel import Kernel
+from piper.ir.kernels.graph import Op, Ref, Sym
+from piper.ir.kernels.kernel import Kernel
 
 # A prime, so that no two rows of a tensor are alike and a router spreads them.
 _BLOCK = 65_521

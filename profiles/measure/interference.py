@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from piper.runtime.launch.pool import Pool
+from piper.cluster.pool import Pool
 from piper.runtime.streams import streams_for
 from profiles.format import Cores, Figure
 from profiles.measure import pace

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from piper.cluster.pool import Pool
 from piper.ir import instructions as ir
-from piper.ir.kernel import Kernel
+from piper.ir.kernels.kernel import Kernel
 from piper.ir.plan import Program
-from piper.runtime.launch.pool import Pool
 from profiles.cluster import Cluster
 from profiles.format import Figure, Profile
 from profiles.kernels import kernel_cost, kernel_key

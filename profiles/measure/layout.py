@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import Any, NamedTuple, Self
 
+from piper.cluster.pool import Pool
+from piper.cluster.seats import usable_cores
 from piper.errors import InputError
-from piper.runtime.launch.pool import Pool
-from piper.runtime.launch.seats import usable_cores
 
 Team = tuple[int, ...]
 

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from piper.cluster.pool import Pool
 from piper.ir.buffer import Channel
-from piper.runtime.launch.pool import Pool
 from piper.runtime.links import Link, Links
 from profiles.format import CollectiveTable, Figure, Operation, Origin
 from profiles.measure import pace

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from piper.runtime.launch.pool import Pool
-from piper.runtime.launch.seats import Seat
+from piper.cluster.pool import Pool
+from piper.runtime.placement import RankPlacement
 from profiles.kernels import kernel_key
 from profiles.measure.clock import Call, host_seconds
 from profiles.measure.probes import YARDSTICK, call_of
@@ -33,7 +33,7 @@ def _yardstick() -> Call:
     return call_of(YARDSTICK, torch.device("cpu"))
 
 
-def applies(seat: Seat) -> bool:
+def applies(seat: RankPlacement) -> bool:
     return seat.device == "cpu" and seat.threads == 1
 
 

@@ -4,9 +4,9 @@ import functools
 
 import torch
 
-from piper.ir.graph import Graph, Op, Ref, Spec
-from piper.ir.kernel import Kernel
-from piper.runtime.codegen import runnable
+from piper.codegen.functions import runnable
+from piper.ir.kernels.graph import Graph, Op, Ref, Spec
+from piper.ir.kernels.kernel import Kernel
 from profiles.measure.clock import Call
 from profiles.measure.inputs import synthetic_inputs
 

@@ -2,15 +2,15 @@
 
 import pytest
 import torch
-from oracle import subject_of
 
 from piper import Strategy
-from piper.compiler import compile_subject
+from piper.cluster import start_workers
+from piper.compiler.compile import compile_subject
 from piper.ir.buffer import Channel
 from piper.ir.traffic import Use
-from piper.runtime.worker import start_workers
 from profiles import Cluster, load_profile
 from profiles.communicators import room_for
+from tests.oracle import subject_of
 
 MESSAGE_BYTES = 2**24
 

@@ -10,9 +10,9 @@ import torch
 import piper
 from experiments.dry_run.log import recording
 from piper import ops
+from piper.codegen.functions import runnable
 from piper.ir import instructions as ir
 from piper.ops.attending import choice, flash
-from piper.runtime.codegen import runnable
 
 OPS = torch.ops.piper
 MIB = 2**20

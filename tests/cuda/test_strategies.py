@@ -14,7 +14,7 @@ from experiments.dry_run.strategies import (
     unmatched_traffic,
 )
 from piper.ir import instructions as ir
-from piper.ir.memory import peak_bytes
+from piper.ir.analysis.memory import peak_bytes
 from piper.runtime.streams import CudaStreams
 
 

@@ -6,13 +6,13 @@ The interpreter computes in NumPy, which has no bf16, so fp16 stands for the 16-
 import math
 import os
 
-import op_cases
 import pytest
 import torch
-from op_cases import strided
 
 from piper import ops
 from piper.ops import fused
+from tests.ops import op_cases
+from tests.ops.op_cases import strided
 
 if os.environ.get("TRITON_INTERPRET") != "1":
     pytest.skip("needs Triton, and TRITON_INTERPRET=1", allow_module_level=True)

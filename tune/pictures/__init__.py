@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from piper.commands.output import note
+from piper.progress import note
 from piper.report import files
 from tune.pictures.page import search_page
 from tune.pictures.ranking import candidate_rows

@@ -1,10 +1,10 @@
 """The page of a search: the winner first, then the field, then the winner's own step."""
 
-from piper.commands.output import bytes_text, seconds_text
 from piper.report.page import Page, Tile
 from piper.report.timelines import directives_section, timeline_section
-from sim.explanation import explain
-from sim.pictures import sections
+from piper.text import bytes_text, seconds_text
+from sim.explain.explanation import explain
+from sim.explain.pictures import sections
 from tune.pictures.parameters import effects, effects_section, effects_text
 from tune.pictures.ranking import ranking_section, sizes_sections
 from tune.pictures.scatters import field_section, validation_sections

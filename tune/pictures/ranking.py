@@ -2,9 +2,9 @@
 
 import json
 
-from piper.commands.output import bytes_text, seconds_text
 from piper.report.page import Cell, Part, Section, Table
 from piper.report.totals import seconds_cell
+from piper.text import bytes_text, seconds_text
 from tune.candidates import Candidate
 from tune.result import Result
 from tune.wording import describe

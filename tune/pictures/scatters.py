@@ -5,11 +5,11 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from piper.commands.output import bytes_text, seconds_text
 from piper.report.page import Columns, Figure, Section, plain
 from piper.report.totals import MEASURED_COLOUR
 from piper.report.units import Unit, bytes_unit, seconds_unit
-from sim.pictures import limit_line
+from piper.text import bytes_text, seconds_text
+from sim.explain.pictures import limit_line
 from tune.candidates import Candidate
 from tune.result import Result
 from tune.wording import describe

@@ -1,11 +1,11 @@
 """Why the winner beats the default, which is plain data parallelism."""
 
-from piper.commands.output import bytes_text, seconds_text
 from piper.report.kinds import KINDS
 from piper.report.page import Cell, Columns, Part, Section, Table
 from piper.report.totals import seconds_cell, signed_cell
-from sim.explanation import Explanation, explain
-from sim.pictures import memory_bars, part_title, time_bars
+from piper.text import bytes_text, seconds_text
+from sim.explain.explanation import Explanation, explain
+from sim.explain.pictures import memory_bars, part_title, time_bars
 from tune.candidates import Candidate
 from tune.result import Result
 from tune.wording import describe

@@ -6,7 +6,7 @@ called. What matches no pattern stays as it was written.
 
 from piper.capture.patterns import activations, assignment, attention, norms, rotary, widening
 from piper.capture.patterns.rewriting import rewritten, whole_slice
-from piper.ir.graph import Graph
+from piper.ir.kernels.graph import Graph
 
 # Each pass sees the results of those before it.
 _PASSES = (

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from piper.capture.patterns.rewriting import Rewriter, result
-from piper.ir.graph import Op, Ref
+from piper.ir.kernels.graph import Op, Ref
 
 _CUBIC = 0.044715
 

@@ -3,7 +3,7 @@
 import torch
 
 from piper.capture.patterns.rewriting import Rewriter, result
-from piper.ir.graph import Op, Ref
+from piper.ir.kernels.graph import Op, Ref
 
 
 def through_mask(r: Rewriter, op: Op) -> list[Ref] | None:

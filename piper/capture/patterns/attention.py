@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from piper.capture.patterns.rewriting import Rewriter, result
-from piper.ir.graph import Op, Ref, Spec
+from piper.ir.kernels.graph import Op, Ref, Spec
 
 _SPLITS = ("split.Tensor", "split_with_sizes.default")
 # For each op that works along the last dimension alone, the name of that argument if it has one.

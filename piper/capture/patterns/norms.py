@@ -3,7 +3,7 @@
 from typing import Any
 
 from piper.capture.patterns.rewriting import Rewriter, is_widened, result
-from piper.ir.graph import Op, Ref, Spec
+from piper.ir.kernels.graph import Op, Ref, Spec
 from piper.ops.registry import statistics_dtype
 
 _NORM = "piper.rms_norm.default"

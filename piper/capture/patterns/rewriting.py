@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from piper.capture.recorder import VIEW
-from piper.ir.graph import Graph, Op, Ref, Size, Spec, ancestors
+from piper.ir.kernels.graph import Graph, Op, Ref, Size, Spec, ancestors
 
 _SAME_IF_SAME_SPEC = (VIEW, "aten.expand.default", "aten.alias.default", "aten.slice.Tensor")
 _CAST = "aten._to_copy.default"

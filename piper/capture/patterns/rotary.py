@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from piper.capture.patterns.rewriting import Rewriter, result
-from piper.ir.graph import Op, Ref
+from piper.ir.kernels.graph import Op, Ref
 
 _MAX_DIMS = 4
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from piper.capture.patterns.rewriting import Rewriter, is_widened, result
-from piper.ir.graph import Op, Ref, Spec
+from piper.ir.kernels.graph import Op, Ref, Spec
 
 # Ops that change no value, so that a cast may as well follow them.
 _MOVES = (

@@ -1,0 +1,1 @@
+"""From a chunk's forward graph to its forward and backward kernels."""

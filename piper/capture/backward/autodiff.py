@@ -1,0 +1,128 @@
+"""Differentiate a graph: run it under autograd on the meta device, and record both passes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from piper.capture.recorder import VIEW, Recorder
+from piper.errors import InputError
+from piper.ir.kernels.graph import RANK, Graph, Here, Op, Ref, Spec, Sym, overload
+
+# Numbers that the worker binds are traced as primes that no real size is a multiple of.
+STAND_IN_ROWS = 1_000_003
+_STAND_IN_RANK = 1_000_033
+
+
+@dataclass(frozen=True)
+class Joint:
+    """Forward and backward as one list of ops. A gradient that does not exist is None."""
+
+    ops: tuple[Op, ...]
+    specs: dict[int, Spec]
+    bases: dict[int, int]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    output_grads: tuple[int | None, ...]
+    input_grads: tuple[int | None, ...]
+
+
+def differentiate(
+    graph: Graph, wanted: tuple[bool, ...], given: tuple[bool, ...], borrowed: frozenset[int]
+) -> Joint:
+    """The gradients of the `wanted` inputs, from those of the `given` outputs.
+
+    No output is a view of an input whose position is in `borrowed`: that memory may be taken away.
+    """
+    recorder = _JointRecorder()
+    with torch.enable_grad(), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+        tensors = [
+            _meta(graph.specs[v], want) for v, want in zip(graph.inputs, wanted, strict=True)
+        ]
+        inputs = tuple(map(recorder.add, tensors))
+        with recorder:
+            results = recorder.replay(graph, tensors)
+            results = [t.clone() if recorder.root_of(t) in borrowed else t for t in results]
+        seeds = [
+            torch.empty(result.shape, dtype=result.dtype, device="meta") if give else None
+            for result, give in zip(results, given, strict=True)
+        ]
+        output_grads = tuple(None if seed is None else recorder.add(seed) for seed in seeds)
+        with recorder:
+            grads = _gradients(tensors, results, seeds)
+    input_grads = tuple(None if grad is None else recorder.value_of(grad) for grad in grads)
+    outputs = tuple(map(recorder.value_of, results))
+    ops = tuple(recorder.ops)
+    return Joint(ops, recorder.specs, recorder.bases, inputs, outputs, output_grads, input_grads)
+
+
+def _gradients(
+    inputs: list[torch.Tensor], results: list[torch.Tensor], seeds: list[torch.Tensor | None]
+) -> list[torch.Tensor | None]:
+    pairs = [(r, s) for r, s in zip(results, seeds, strict=True) if s is not None]
+    if not all(result.requires_grad for result, _ in pairs):
+        raise InputError("a gradient that the model has is lost once it is captured")
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    roots, cotangents = zip(*pairs, strict=True)
+    found = iter(torch.autograd.grad(roots, leaves, cotangents, allow_unused=True))
+    return [next(found) if tensor.requires_grad else None for tensor in inputs]
+
+
+def _meta(spec: Spec, requires_grad: bool) -> torch.Tensor:
+    shape = spec.sizes(STAND_IN_ROWS)
+    return torch.empty(shape, dtype=spec.dtype, device="meta", requires_grad=requires_grad)
+
+
+class _JointRecorder(Recorder):
+    def __init__(self) -> None:
+        super().__init__(self._symbolic)
+
+    def _symbolic(self, number: Any) -> Any:
+        if type(number) is not int or number < STAND_IN_ROWS:
+            return number
+        if number == _STAND_IN_RANK:
+            return RANK
+        factor, rest = divmod(number, STAND_IN_ROWS)
+        return number if rest else Sym("n" if factor == 1 else f"{factor}*n")
+
+    def root_of(self, tensor: torch.Tensor) -> int:
+        value = self.value_of(tensor)
+        return self.bases.get(value, value)
+
+    def record(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        # Autograd detaches what it saves. Past this point, that is the same tensor.
+        if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            result = func(*args)
+            self.bind(result, self.value_of(args[0]))
+            return result
+        return super().record(func, args, kwargs)
+
+    def replay(self, graph: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        values = dict(zip(graph.inputs, inputs, strict=True))
+
+        def concrete(argument: Any) -> Any:
+            match argument:
+                case Ref(value):
+                    return values[value]
+                case tuple():
+                    return [concrete(item) for item in argument]
+                case Sym():
+                    return argument.bind(n=STAND_IN_ROWS, r=_STAND_IN_RANK)
+            return torch.device("meta") if isinstance(argument, Here) else argument
+
+        for op in graph.ops:
+            # Inputs may be laid out otherwise than when they were captured.
+            func = overload("aten.reshape.default" if op.target == VIEW else op.target)
+            result = func(*concrete(op.args), **{key: concrete(value) for key, value in op.kwargs})
+            values.update(zip(op.outputs, result if op.many else [result], strict=True))  # type: ignore[arg-type]
+            if op.seed is not None:
+                self._carry_seed(op)
+        return [values[value] for value in graph.outputs]
+
+    def _carry_seed(self, op: Op) -> None:
+        if self.ops[-1].target != op.target:
+            raise InputError(f"the random op {op.name} cannot be seeded")
+        self.ops[-1] = replace(self.ops[-1], seed=op.seed, seed_by_rank=op.seed_by_rank)

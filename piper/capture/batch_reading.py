@@ -1,0 +1,51 @@
+"""Run, on the driver, those parts of a captured model that depend on the batch alone."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+
+from piper.capture.batch import Inputs
+from piper.capture.chunks import pruned
+from piper.codegen.functions import runnable
+from piper.ir.kernels.graph import Graph, bind_samples
+from piper.ir.kernels.kernel import Kernel
+from piper.ir.model import Chunk, Model
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The parts of chunks that make one value, the last one's output, from the inputs `sources`."""
+
+    chunks: tuple[Chunk, ...]
+    sources: tuple[str, ...]
+
+    def of(self, inputs: Inputs, samples: int) -> torch.Tensor:
+        values = {name: inputs[name].cpu() for name in self.sources}
+        for chunk in self.chunks:
+            run = runnable(_kernel(chunk.graph, samples), "cpu")
+            with torch.no_grad():
+                results = run(0, (), *(values[name] for name in chunk.inputs))
+            values.update(zip(chunk.outputs, results, strict=True))
+        return results[0]
+
+
+def reading(model: Model, home: Chunk, value: int) -> Reading | None:
+    """How to make a value of `home`'s graph; None if that needs more than the batch."""
+    graph = replace(home.graph, outputs=(value,))
+    chunks = [pruned(replace(home, graph=graph, outputs=("read",)), {"read"})]
+    wanted = set(chunks[0].inputs)
+    for chunk in reversed(model.chunks):
+        if not wanted.isdisjoint(chunk.outputs):
+            chunks.append(pruned(chunk, wanted))
+            wanted.update(chunks[-1].inputs)
+    sources = sorted(wanted & model.sources.keys())
+    random = any(op.seed is not None for chunk in chunks for op in chunk.graph.ops)
+    if random or {model.sources[name].kind for name in sources} != {"input"}:
+        return None
+    return Reading(tuple(reversed(chunks)), tuple(sources))
+
+
+@functools.lru_cache(maxsize=256)
+def _kernel(graph: Graph, samples: int) -> Kernel:
+    return Kernel(bind_samples(graph, samples), {})

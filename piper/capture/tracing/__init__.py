@@ -1,0 +1,1 @@
+"""From a module to chunks of ATen ops, by way of Dynamo."""

@@ -1,0 +1,79 @@
+"""What every command shares: the job and its flags, `--json`, and the exit status.
+
+    app = new_app()
+
+    @app.command()
+    @command(*JOB_FLAGS, *STRATEGY_FLAGS)
+    def tune(job: "Job", trials: int = 100) -> Report: ...
+
+Annotations other than the job's must be real objects, for Typer reads them.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from piper.cli.flags import Flag, keyword
+from piper.cli.output import Report, output_to_stderr, show
+from piper.cli.status import exit_status
+
+_JOB_FILE = Annotated[
+    Path | None, typer.Argument(metavar="JOB", help="A job file.", show_default=False)
+]
+_AS_JSON = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+def new_app(**settings: Any) -> typer.Typer:
+    return typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+        **settings,
+    )
+
+
+def command(
+    *flags: Flag, job_optional: bool = False
+) -> Callable[[Callable[..., Report]], Callable[..., None]]:
+    """Make a function that returns a `Report` into a command.
+
+    Its parameter `job`, if it has one, gets the job that the JOB argument and `flags` describe.
+    With `job_optional` it gets None when the user gave neither.
+    """
+
+    def decorate(function: Callable[..., Report]) -> Callable[..., None]:
+        own = inspect.signature(function).parameters
+
+        @functools.wraps(function)
+        def run(as_json: bool, job_file: Path | None = None, **options: Any) -> None:
+            given = {flag.key: options.pop(flag.name) for flag in flags}
+            overrides = {key: value for key, value in given.items() if value is not None}
+            with exit_status():
+                with output_to_stderr():
+                    if "job" in own:
+                        options["job"] = _job(job_file, overrides, job_optional)
+                    report = function(**options)
+                show(report, as_json)
+
+        parameters = [
+            *([keyword("job_file", _JOB_FILE, None)] if "job" in own else []),
+            *(keyword(p.name, p.annotation, p.default) for p in own.values() if p.name != "job"),
+            keyword("as_json", _AS_JSON, False),
+            *(flag.parameter() for flag in flags),
+        ]
+        del run.__wrapped__
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def _job(path: Path | None, overrides: dict[str, Any], optional: bool) -> object:
+    from piper.job import load_job
+
+    return None if optional and path is None and not overrides else load_job(path, overrides)

@@ -1,0 +1,56 @@
+"""The command `piper-run`."""
+
+import enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from piper.cli.command import command, new_app
+from piper.cli.flags import JOB_FLAGS, RUN_FLAGS, STRATEGY_FLAGS, Launcher
+from piper.cli.output import Report
+
+if TYPE_CHECKING:
+    from piper.job import Job
+
+app = new_app()
+
+
+class Device(enum.StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+@app.command()
+@command(*JOB_FLAGS, *RUN_FLAGS, *STRATEGY_FLAGS)
+def run(
+    job: "Job",
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For the weights, checkpoints, metrics and report."),
+    ] = None,
+    resume: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Go on from this checkpoint, not from the run's latest."),
+    ] = None,
+    device: Annotated[
+        Device | None, typer.Option(help="By default the GPUs, if there are any.")
+    ] = None,
+    launcher: Annotated[
+        Launcher | None, typer.Option(help="By default torchrun under torchrun, or else Ray.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Join this Ray cluster; or 'auto'.")
+    ] = None,
+    report: Annotated[bool, typer.Option(help="With --out, write report.html and a trace.")] = True,
+    kernels: Annotated[
+        bool, typer.Option("--kernels", help="Also trace a step's kernels with PyTorch's profiler.")
+    ] = False,
+) -> Report:
+    """Train a job's model under the job's strategy, or go on from its latest checkpoint."""
+    strategy = job.fixed_strategy()
+
+    from piper.cli.running.train import Options, train
+
+    places = (device and device.value, launcher and launcher.value, address)
+    return train(job, strategy, Options(out, resume, *places, report, kernels))

@@ -1,0 +1,45 @@
+"""The rate of arithmetic that MFU is a share of."""
+
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+
+from piper.cluster import Pool
+from piper.ir.plan import Program
+from profiles import SHIPPED, load_profile
+from profiles.kernels import peak_flops
+
+# On a busy CPU only the smaller product ends before the process is interrupted.
+_SIZES = {"cpu": (256, 512), "cuda": (4096,)}
+_TRIES = 5
+
+
+def peak_flops_per_second(program: Program, pool: Pool) -> float:
+    """Of all devices together: by its datasheet for a GPU that has a shipped profile, and otherwise
+    the best rate at which a worker multiplies matrices."""
+    numel: Counter[torch.dtype] = Counter()
+    for bucket in (bucket for plan in program.plans for bucket in plan.buckets):
+        numel[bucket.weights.spec.dtype] += bucket.weights.spec.numel()
+    dtype = numel.most_common(1)[0][0]
+    name, rate = max(pool.call("apply", [(_fastest_product, dtype)] * pool.size))
+    words = name.lower().replace("-", " ").split()
+    # These are slower parts under the same name.
+    if words and not {"pcie", "nvl"} & {*words}:
+        for shipped in {*SHIPPED} & {*words}:
+            device = load_profile(shipped).device
+            rate = peak_flops(device, dtype)
+    return rate * program.devices
+
+
+def _fastest_product(worker: Any, dtype: torch.dtype) -> tuple[str, float]:
+    device = worker.device
+    rate = 0.0
+    for size in _SIZES[device.type]:
+        matrix = torch.ones(size, size, dtype=dtype, device=device)
+        for _ in range(_TRIES):
+            start = time.perf_counter()
+            matrix.mm(matrix)[0, 0].item()
+            rate = max(rate, 2 * size**3 / (time.perf_counter() - start))
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "", rate

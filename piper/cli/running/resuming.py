@@ -1,0 +1,161 @@
+"""Which checkpoint a run goes on from, and where it saves the next."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from piper.errors import InputError
+from piper.inputs.text import shown
+from piper.job import Job
+from piper.job.data import JobData
+from piper.progress import note
+from piper.training.storage.blocks import DamagedError
+from piper.training.storage.checkpoint import latest_in
+from piper.training.storage.folders import checkpoints_in, is_checkpoint, step_folder
+from piper.training.storage.manifest import read_manifest
+from piper.training.storage.pretrained import Found, fingerprint
+from piper.training.training import Training
+
+_FOLDER = "checkpoints"
+# What lies under this key is part of the checkpoint's format.
+_NOTES_KEY = "piper-run"
+
+
+def checkpoint_folder(job: Job, out: Path | None) -> Path | None:
+    if job.train.checkpoint_dir:
+        return Path(job.train.checkpoint_dir)
+    if out is None and job.train.checkpoint_every:
+        message = "checkpoints need a folder. Give --out, or set checkpoint_dir under [train]."
+        raise job.places.error("train.checkpoint_every", message)
+    return out and out.absolute() / _FOLDER
+
+
+@contextlib.contextmanager
+def sole_use(folder: Path) -> Iterator[None]:
+    """Two runs in one folder would delete each other's checkpoints."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another run is using {folder}. Give this one its own.") from None
+        except OSError:  # the file system has no such locks
+            pass
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class Checkpoints:
+    """A run goes on from the latest in `folder`, if that is the same job's, or else from `resume`.
+
+    Its saves note where `resume` pointed, so that the same command later goes on from them.
+    """
+
+    def __init__(
+        self, job: Job, data: JobData, pretrained: Found, folder: Path | None, resume: Path | None
+    ) -> None:
+        self.folder, self._train, self._first_sample = folder, job.train, data.first
+        model = job.model.model_dump(mode="json", exclude={"dtype", "weights"}, exclude_none=True)
+        self._identity = {
+            "model": json.dumps(model | {"name": Path(job.model.name).name}, sort_keys=True),
+            "weights": fingerprint(pretrained),
+            "data": data.data.identity,
+            "seed": job.train.seed,
+        }
+        self._origin = resume and str(resume.resolve())
+        self._saved_step: int | None = None
+        self._found = checkpoints_in(folder) if folder else []
+        latest, notes = _latest_intact(self._found)
+        other = [key for key, value in self._identity.items() if notes.get(key) != value]
+        if resume is None and latest and other:
+            raise InputError(
+                f"{shown(latest)} is from a job that differs in its {' and '.join(other)}. "
+                "To start afresh, use another folder or remove this one's checkpoints. "
+                f"To go on from it all the same, give --resume {shown(latest)}."
+            )
+        if resume is not None and (other or notes.get("origin") != self._origin):
+            self._found = _named(resume.absolute())
+            if latest and latest.resolve() != _resolved(_latest_intact(self._found)[0]):
+                raise InputError(
+                    f"{shown(latest)} is not what --resume names, and this run's checkpoints would "
+                    "replace it or be mixed up with it. Give another --out or checkpoint_dir, or "
+                    "move it away."
+                )
+
+    @property
+    def resumes(self) -> bool:
+        return bool(self._found)
+
+    @property
+    def in_use(self) -> bool:
+        """Whether the run has checkpoints, or will have."""
+        return self.resumes or bool(self._train.checkpoint_every)
+
+    def restore(self, training: Training) -> int:
+        """Load the latest that is intact, if there are any. Return the position in the data."""
+        found = [*filter(is_checkpoint, self._found)]
+        for at, folder in enumerate(found, start=1):
+            try:
+                notes = _ours(training.load(folder, groups=False))
+            except DamagedError as error:
+                if at == len(found):
+                    raise
+                note(f"warning: {error}")
+                continue
+            self._saved_step = training.steps if folder.parent == self.folder else None
+            note(f"Resuming after step {training.steps}, from {shown(folder)}.")
+            return self._position(notes, training.steps * training.program.global_batch)
+        return 0
+
+    def save(self, training: Training, position: int) -> Path | None:
+        """Return the checkpoint of this step, or None if the run has no folder for one."""
+        if self.folder is None or not training.steps:
+            return None
+        if training.steps != self._saved_step:
+            place = {"position": position, "first": self._first_sample, "origin": self._origin}
+            notes = {_NOTES_KEY: self._identity | place}
+            saved = training.save(self.folder, keep=self._train.keep_checkpoints, notes=notes)
+            self._found = [saved, *(f for f in self._found if f != saved and is_checkpoint(f))]
+            self._saved_step = training.steps
+        return step_folder(self.folder, training.steps)
+
+    def _position(self, notes: dict[str, Any], default: int) -> int:
+        if not notes:
+            return default
+        if notes["data"] != self._identity["data"]:
+            note("The data is not the checkpoint's, so it starts at its beginning.")
+            return 0
+        if notes["first"] != self._first_sample:
+            note(
+                "warning: the data's first sample is not what it was when the checkpoint was "
+                "saved. Its function has changed, or does not give the same each time."
+            )
+        return notes["position"]
+
+
+def _named(resume: Path) -> list[Path]:
+    """A checkpoint, or those of a series or of a run's folder."""
+    if checkpoints_in(resume / _FOLDER):
+        resume /= _FOLDER
+    return [resume] if latest_in(resume) == resume else checkpoints_in(resume)
+
+
+def _latest_intact(found: list[Path]) -> tuple[Path | None, dict[str, Any]]:
+    """As far as its manifest tells; and our notes in it."""
+    for folder in found:
+        with contextlib.suppress(DamagedError):
+            return folder, _ours(read_manifest(folder).notes)
+    return None, {}
+
+
+def _resolved(path: Path | None) -> Path | None:
+    return path and path.resolve()
+
+
+def _ours(notes: dict[str, Any]) -> dict[str, Any]:
+    return notes.get(_NOTES_KEY, {})

@@ -1,0 +1,154 @@
+"""A whole run: start the workers, start them again after a failure, and write the results."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from piper.cli import output, plans
+from piper.cli.running import reporting
+from piper.cli.running.peak import peak_flops_per_second
+from piper.cli.running.preparing import Options, Prepared, prepare
+from piper.cli.running.stopping import stoppable
+from piper.cluster import start_workers
+from piper.errors import InputError, OutOfMemoryError, RunError, WorkerError, several
+from piper.files import json_text
+from piper.job import Job
+from piper.job.models.hub import HubSource, load_tokenizer
+from piper.job.tables import BYTES
+from piper.progress import note, progress
+from piper.report import files
+from piper.report.results import RESULT_FILE, drop_report
+from piper.schedules.strategy import Strategy
+from piper.text import bytes_text, facts, rates_text, seconds_text, terms_of
+from piper.training.training import Training
+from profiles.capacity import shortage
+
+
+def train(job: Job, strategy: Strategy, options: Options) -> output.Report:
+    with contextlib.ExitStack() as held:
+        run = prepare(job, strategy, options, held)
+        restarts = 0
+        while True:
+            try:
+                with _started(run, options, restarts) as training:
+                    return _trained(run, training, strategy, options, restarts)
+            except WorkerError as error:
+                in_vain = isinstance(error, OutOfMemoryError) or not run.loop.checkpoints.in_use
+                if in_vain or restarts == job.train.max_restarts:
+                    raise
+                restarts += 1
+                note(f"warning: {error}\nRestart {restarts} of {job.train.max_restarts}.")
+
+
+@contextlib.contextmanager
+def _started(run: Prepared, options: Options, restarts: int) -> Iterator[Training]:
+    job, devices = run.job, run.program.devices
+    with contextlib.ExitStack() as stack:
+        with progress(f"Starting {several(devices, 'worker')}"):
+            try:
+                pool = start_workers(
+                    devices,
+                    launcher=options.launcher,
+                    device=run.device,
+                    address=options.address,
+                    devices_per_node=job.cluster.devices_per_node,
+                    timeout=job.train.timeout,
+                )
+            except InputError as error:
+                if restarts:  # the job was good, so the cluster has changed
+                    raise RunError(str(error)) from None
+                raise
+            stack.enter_context(pool)
+            unchecked = pool.seats[0].backend == "nccl" and not restarts
+            if unchecked and (warning := shortage(run.program, pool, job.train.optimizer_states)):
+                note(f"warning: {warning}")
+            run.loop.peak_flops_per_second = peak_flops_per_second(run.program, pool)
+            training = Training(
+                run.subject,
+                run.program,
+                pool,
+                optimizer=job.optimizer(),
+                clip_norm=job.train.clip_norm,
+                seed=job.train.seed,
+                pretrained=run.pretrained,
+            )
+        yield training
+
+
+def _trained(
+    run: Prepared, training: Training, strategy: Strategy, options: Options, restarts: int
+) -> output.Report:
+    job, loop, pool, out = run.job, run.loop, training.pool, options.out
+    with stoppable() as stop:
+        loop.run(training, stop)
+        result = {
+            **loop.measured(training),
+            "restarts": restarts,
+            "model": job.name,
+            "devices": run.program.devices,
+            "device": pool.device_type,
+            "strategy": strategy.as_dict(),
+        }
+        if out is not None:
+            _write(job, training, result, out)
+    title = plans.title(job, run.program, pool.device_type)
+    rows = {"strategy": plans.brief(strategy), **_rows(result, len(loop.warm_seconds))}
+    if out is not None:
+        rows["written"] = f"the weights, {RESULT_FILE} and the metrics, in {out}"
+    if out is not None and options.report and loop.results:
+        training.close()
+        if written := reporting.write_run_report(
+            out,
+            job,
+            run.program,
+            pool,
+            title=title,
+            terms=terms_of(rows["strategy"]),
+            result=result,
+            timed=loop.timed,
+            profiled=loop.profiled,
+        ):
+            rows["report"] = f"Open {written[0]}"
+    return output.Report(result, [f"Measured: {title}", facts(rows)])
+
+
+def _write(job: Job, training: Training, result: dict[str, Any], out: Path) -> None:
+    with progress("Writing the weights"):
+        training.export(out)
+        if isinstance(job.source, HubSource) and job.tokenizer != BYTES:
+            try:
+                load_tokenizer(job.tokenizer).save_pretrained(out)
+            except InputError:  # a job without text need not have one
+                pass
+            except OSError as error:
+                raise RunError(f"Cannot write the tokenizer to {out}: {error}.") from None
+    if result["losses"] or not (out / RESULT_FILE).exists():
+        drop_report(out)
+        files.write(out / RESULT_FILE, json_text(result) + "\n")
+
+
+def _rows(result: dict[str, Any], timed: int) -> dict[str, str]:
+    losses, first = result["losses"], result["first_step"]
+    if not losses:
+        return {"steps": f"all {first - 1} had been taken before. Raise steps to go on."}
+    basis = f"median of {timed} after warm-up" if timed else "still warming up"
+    rates = rates_text(result["samples_per_second"], result["tokens_per_second"])
+    last = first + len(losses) - 1
+    rows = {
+        "loss": f"{losses[0]:.4f} at step {first}, {losses[-1]:.4f} at step {last}",
+        "step time": f"{seconds_text(result['step_seconds'])} ({basis})",
+        "throughput": f"{rates}, MFU {result['mfu']:.1%}",
+    }
+    for evaluation in result["evaluations"][-1:]:
+        rows["evaluation"] = f"loss {evaluation['loss']:.4f} after step {evaluation['step']}"
+    if (peak := result["peak_memory_bytes"]) is not None:
+        rows["peak memory"] = f"{bytes_text(peak)} on the worst device"
+    if result["restarts"]:
+        rows["restarts"] = str(result["restarts"])
+    if skipped := result["skipped_steps"]:
+        rows["warning"] = (
+            f"gradients that were not finite cost {several(len(skipped), 'step')}, the first at "
+            f"step {skipped[0]}. Try a lower lr."
+        )
+    return rows

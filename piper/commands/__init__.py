@@ -1,1 +1,0 @@
-"""The commands' entry points, what they share, and `piper-run`."""

@@ -1,0 +1,1 @@
+"""`schedule = "auto"`: price the stages, have an order built for them, and compile it."""

@@ -1,0 +1,201 @@
+"""From a strategy with `schedule = "auto"` to plans that fit."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from piper.compiler.auto.layouts import Layout, default_cuts, mirrored_layouts, own_layouts
+from piper.compiler.auto.prices import Prices, nominal_prices
+from piper.compiler.auto.probes import Probes
+from piper.compiler.auto.survey import update_seconds
+from piper.compiler.programs import program_of
+from piper.ir.analysis.memory import ADAM_STATES, peak_bytes, resting_bytes
+from piper.ir.model import Model
+from piper.ir.plan import Program
+from piper.schedules.auto.search import Found, family_orders, own_order, own_orders
+from piper.schedules.auto.workload import Workload
+from piper.schedules.strategy import Strategy
+
+Judge = Callable[[Program], float]
+"""The seconds of a whole step."""
+
+# An estimate of memory leaves out messages that wait. If a plan turns out too large, the search
+# runs again in less room, this many times at most.
+_RETRIES = 4
+# Plans are compiled, to be sure, if their passes are estimated at up to this multiple of the room.
+_DOUBT = 1.05
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most that a device may hold, with an optimizer of so many states. That may depend on
+    the program, since its communicators take memory too."""
+
+    nbytes: float | Callable[[Program], float] = math.inf
+    optimizer_states: int = ADAM_STATES
+
+    def bytes_for(self, program: Program) -> float:
+        return self.nbytes(program) if callable(self.nbytes) else self.nbytes
+
+
+def plan_auto(
+    model: Model,
+    global_batch: int,
+    strategy: Strategy,
+    prices: Prices,
+    limit: Limit | None = None,
+    judge: Judge | None = None,
+) -> Program:
+    """The fastest plans found within `limit`, or else the leanest. With no limit, a device keeps
+    the activations of as many microbatches as there are pipeline ranks.
+
+    Candidates are compiled in order of their estimates. Without a `judge`, the first that fits is
+    taken. With one, each is timed until the estimates, which err low, cannot beat the best.
+    """
+    probes = Probes(model, global_batch, strategy, prices)
+    layouts = list(own_layouts(probes))
+    if not layouts:
+        return program_of(model, global_batch, strategy.with_schedule("1f1b"))
+    if limit is None and strategy.in_flight is None:
+        capped = strategy.model_copy(update={"in_flight": max(layouts[0].homes) + 1})
+        probes = replace(probes, strategy=capped)
+    if judge:
+        # Mirrors must sum their gradients, and it takes a judge to tell whether that pays.
+        layouts.extend(mirrored_layouts(probes, layouts[0]))
+    return _Planner(probes, limit or Limit(), judge).best(layouts)
+
+
+def sample_program(model: Model, global_batch: int, strategy: Strategy) -> Program:
+    """A small program with every kernel that `plan_auto` needs a price for."""
+    probes = Probes(model, global_batch, strategy, nominal_prices)
+    for layout in own_layouts(probes):
+        return probes.stages(layout.homes, stage_layers=layout.layers)[1]
+    return plan_auto(model, global_batch, strategy, nominal_prices)
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """A layout and its costs. `after_seconds` follow its last pass."""
+
+    layout: Layout
+    workload: Workload
+    after_seconds: float
+    retries: int = _RETRIES
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """If `plain`, its directives state no costs, like those of a named family."""
+
+    setting: _Setting
+    found: Found
+    plain: bool = False
+
+    @property
+    def peaks_and_rooms(self) -> Iterator[tuple[float, float]]:
+        return zip(self.found.estimate.peak_bytes, self.setting.workload.room_bytes, strict=True)
+
+
+class _Planner:
+    """A best-first search. Each piece of work is queued at the least time that it could lead to."""
+
+    def __init__(self, probes: Probes, limit: Limit, judge: Judge | None) -> None:
+        self._probes, self._strategy = probes, probes.strategy
+        self._limit, self._judge = limit, judge
+        self._queue: list[tuple[float, int, Callable[[], None]]] = []
+        self._serial = itertools.count()
+        self._candidates: list[_Candidate] = []
+        self._best: Program | None = None
+        self._least_seconds = math.inf
+
+    def best(self, layouts: list[Layout]) -> Program:
+        for layout in layouts:
+            self._add_layout(layout, own=True)
+            if self._judge:
+                for other in default_cuts(self._probes, layout):
+                    self._add_layout(other, own=False)
+        while self._queue and self._queue[0][0] < self._least_seconds:
+            heapq.heappop(self._queue)[2]()
+        return self._best or self._compiled(min(self._candidates, key=_shortfall))
+
+    def _later(self, seconds: float, work: Callable[[], None]) -> None:
+        heapq.heappush(self._queue, (seconds, next(self._serial), work))
+
+    def _add_layout(self, layout: Layout, own: bool) -> None:
+        strategy, count = self._strategy, self._strategy.microbatches
+        stages, probe = self._probes.stages(layout.homes, stage_layers=layout.layers)
+        fed = [sum(feed.nbytes() for feed in plan.feeds) for plan in probe.plans]
+        state = [
+            resting_bytes(plan, self._limit.optimizer_states) - each * probe.microbatches
+            for plan, each in zip(probe.plans, fed, strict=True)
+        ]
+        held = [nbytes + each * count for nbytes, each in zip(state, fed, strict=True)]
+        if layout.mirrored:
+            held = [nbytes + each * (count // 2) for nbytes, each in zip(state, fed, strict=True)]
+            held = [one + other for one, other in zip(held, held[::-1], strict=True)]
+        limit = self._limit.bytes_for(probe)
+        room = tuple(limit - nbytes for nbytes in held)
+        workload = Workload(stages, count, room, strategy.in_flight or math.inf, layout.mirrored)
+        setting = _Setting(layout, workload, update_seconds(probe, self._probes.prices(probe)))
+        self._later(
+            workload.least_seconds() + setting.after_seconds, lambda: self._search(setting, own)
+        )
+
+    def _search(self, setting: _Setting, own: bool) -> None:
+        for found in own_orders(setting.workload) if own else ():
+            self._add(_Candidate(setting, found))
+        for found in family_orders(setting.workload):
+            if found.estimate.keeps_in_flight(setting.workload):
+                if found.splits:
+                    self._add(_Candidate(setting, found))
+                self._add(_Candidate(setting, found, plain=True))
+
+    def _add(self, candidate: _Candidate) -> None:
+        self._candidates.append(candidate)
+        if all(peak <= room * _DOUBT for peak, room in candidate.peaks_and_rooms):
+            seconds = candidate.found.estimate.seconds + candidate.setting.after_seconds
+            self._later(seconds, lambda: self._try(candidate))
+
+    def _try(self, candidate: _Candidate) -> None:
+        program, states = self._compiled(candidate), self._limit.optimizer_states
+        plans = list(program.plans)
+        if candidate.setting.workload.mirrored:
+            plans.sort(key=lambda plan: plan.devices)
+        limit = self._limit.bytes_for(program)
+        over = [peak_bytes(plan, 1.0, states) - limit for plan in plans]
+        if max(over) > 0:
+            self._retry(candidate, over)
+        elif self._judge is None:
+            self._best, self._least_seconds = program, -math.inf
+        elif (seconds := self._judge(program)) < self._least_seconds:
+            self._best, self._least_seconds = program, seconds
+
+    def _retry(self, candidate: _Candidate, over: list[float]) -> None:
+        setting = candidate.setting
+        if candidate.found.family or not setting.retries:
+            return
+        # Each try gives up more than the one before.
+        factor = 1 + _RETRIES - setting.retries
+        room = tuple(
+            min(peak, room) - factor * excess if excess > 0 else room
+            for (peak, room), excess in zip(candidate.peaks_and_rooms, over, strict=True)
+        )
+        workload = replace(setting.workload, room_bytes=room)
+        setting = replace(setting, workload=workload, retries=setting.retries - 1)
+        found = own_order(workload, candidate.found.overlaps)
+        if found.order != candidate.found.order:
+            seconds = found.estimate.seconds + setting.after_seconds
+            self._later(seconds, lambda: self._try(_Candidate(setting, found)))
+
+    def _compiled(self, candidate: _Candidate) -> Program:
+        layers = candidate.setting.layout.layers
+        strategy = self._strategy.with_schedule(candidate.found.builder, stage_layers=layers)
+        costs = [] if candidate.plain else candidate.setting.workload.cost_directives()
+        return program_of(self._probes.model, self._probes.global_batch, strategy, costs)
+
+
+def _shortfall(candidate: _Candidate) -> tuple[float, float]:
+    excess = max(peak - room for peak, room in candidate.peaks_and_rooms)
+    return excess, candidate.found.estimate.seconds

@@ -1,0 +1,51 @@
+"""Writing results to files."""
+
+import json
+import math
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from piper.errors import InputError, RunError
+
+VERSION = 1
+
+
+def json_text(data: Mapping[str, Any]) -> str:
+    """`data` with the format's version. JSON has no infinity or NaN, so they become null."""
+    return json.dumps(finite({"version": VERSION, **data}), indent=1, allow_nan=False)
+
+
+def finite(value: Any) -> Any:
+    """`value` as JSON can hold it."""
+    if isinstance(value, Mapping):
+        return {key: finite(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(inner) for inner in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value
+
+
+def prepare_folder(folder: Path, *names: str) -> None:
+    """Make `folder`, and find out now whether files called `names` can be written there later."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        for name in names:
+            if (folder / name).exists():
+                (folder / name).open("ab").close()
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(
+            f"Cannot write to {error.filename if folder.is_dir() else folder}: {cause}. "
+            "Give --out another folder."
+        ) from None
+
+
+def write_text(path: Path, text: str) -> None:
+    try:
+        path.write_text(text + "\n", encoding="utf-8")
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""What follows from plans alone: their effects, memory, listing and validity."""

@@ -1,0 +1,1 @@
+"""What a device computes: graphs of ops, and the work in each."""

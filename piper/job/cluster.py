@@ -1,0 +1,81 @@
+"""The cluster that a job describes."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from piper.cluster.capacity import check_devices
+from piper.errors import InputError
+from piper.job.local import local_kind_for
+from piper.job.tables import LOCAL
+from piper.progress import note, progress
+from profiles import SHIPPED, Cluster, Profile, load_profile
+
+if TYPE_CHECKING:
+    from piper.capture.subject import Subject
+    from piper.cluster.pool import Pool
+    from piper.ir.plan import Program
+    from piper.job.spec import JobSpec
+    from piper.schedules.strategy import Strategy
+
+
+def cluster_for(job: JobSpec, programs: Sequence[Program], pool: Pool | None = None) -> Cluster:
+    """The job's cluster, with a profile that can price `programs`.
+
+    The local profile measures what it lacks for them, on `pool` or on workers of its own.
+    """
+    wanted = job.cluster
+    profile = _local(programs, pool) if wanted.profile == LOCAL else stored_profile(job)
+    with job.places.blame("cluster"):
+        return Cluster(profile, wanted.devices_per_node, wanted.memory_gib, wanted.inter_node_gbps)
+
+
+def compile_for_job(job: JobSpec, subject: Subject, strategy: Strategy) -> Program:
+    """Plans for the job's cluster, which are the same whether they are simulated or run."""
+    from piper.compiler.compile import compile_subject
+    from sim.planning import compile_for_cluster, sample_program
+
+    samples = [sample_program(subject, strategy)] if job.cluster.profile == LOCAL else []
+    if samples and not _hosts(samples[0].devices):
+        note(f"This machine cannot measure {samples[0].devices} devices, so auto goes by FLOPs.")
+        return compile_subject(subject, strategy)
+    cluster = cluster_for(job, samples)
+    return compile_for_cluster(subject, strategy, cluster, job.train.optimizer_states)
+
+
+def check_cluster(job: JobSpec, devices: int) -> None:
+    """Refuse a profile that cannot serve, before the slow work of capturing the model."""
+    if job.cluster.profile != LOCAL:
+        stored_profile(job)
+    elif not _hosts(devices):
+        raise job.places.error(
+            "cluster.profile",
+            f"the profile 'local' measures this machine, which cannot host {devices} devices. "
+            f"Use fewer, or give --profile a file or one of {', '.join(SHIPPED)}.",
+        )
+
+
+def _hosts(devices: int) -> bool:
+    try:
+        check_devices(devices, on_gpus=local_kind_for(devices) == "cuda")
+    except InputError:
+        return False
+    return True
+
+
+def stored_profile(job: JobSpec) -> Profile:
+    with job.places.blame("cluster.profile"):
+        name = job.cluster.profile
+        if difflib.get_close_matches(name.lower(), [LOCAL]) and "/" not in name:
+            raise InputError(f"there is no profile '{name}'. Did you mean '{LOCAL}'?")
+        return load_profile(name)
+
+
+def _local(programs: Sequence[Program], pool: Pool | None) -> Profile:
+    from profiles.local import LocalProfile
+
+    kind = local_kind_for(max((program.devices for program in programs), default=0))
+    with progress("Measuring this machine") as task:
+        return LocalProfile(kind).covering(programs, pool, task.advance)

@@ -1,0 +1,1 @@
+"""Where a job's model comes from: a preset, Hugging Face, or a function."""

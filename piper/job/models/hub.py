@@ -1,0 +1,185 @@
+"""Models and tokenizers from Hugging Face. None may bring code of its own."""
+
+import contextlib
+import copy
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from piper.capture.subject import Subject
+from piper.errors import InputError, suggest
+from piper.inputs.text import shown
+from piper.job.keys import unknown_key
+from piper.job.models.source import LanguageSource
+from piper.job.spec import JobSpec
+from piper.job.tables import ModelTable
+from piper.models import PRESETS
+from piper.releases import check_transformers
+from piper.training.storage.pretrained import INDEX_FILE, WEIGHTS_FILE, Found
+
+_DEFAULT_SEQ_LEN = 1024
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+
+
+class HubSource(LanguageSource):
+    """A causal language model by its id, its folder or its configuration file."""
+
+    def __init__(self, job: JobSpec) -> None:
+        super().__init__(job)
+        name = job.model.name
+        with job.places.blame("model.name"):
+            self.config = _config(name)
+        self._apply_shape()
+        text = self.config.get_text_config()
+        self.seq_len, self.vocab = self._seq_len(text), text.vocab_size
+        self.tokenizer = str(Path(name).parent) if _is_file(name) else name
+        settings = self.config.to_json_string(use_diff=False)
+        self.cache_key = f"transformers {_transformers().__version__} {settings}"
+
+    def build(self, real_weights: bool) -> nn.Module:
+        models, config = _transformers().AutoModelForCausalLM, copy.deepcopy(self.config)
+        options = {"dtype": self.weight_dtype, "trust_remote_code": False}
+        weights = self._weights() if real_weights else None
+        with self.job.places.blame("model.name"), _explained(f"cannot load {self.job.name}"):
+            if weights is None:
+                return models.from_config(config, **options)
+            with _without_bars():
+                return models.from_pretrained(weights, config=config, **options)
+
+    def starting_point(self, blank: Subject | None = None) -> tuple[Subject, Found]:
+        subject, found = super().starting_point(blank)
+        module: Any = subject.module
+        with contextlib.suppress(OSError, ValueError):  # it need not have any
+            module.generation_config = _transformers().GenerationConfig.from_pretrained(
+                self.tokenizer
+            )
+        return subject, found
+
+    def weight_files(self) -> Path | None:
+        """None unless they are safetensors that need no dequantising."""
+        name = self._weights()
+        if self.job.model.weights or not name or hasattr(self.config, "quantization_config"):
+            return super().weight_files()
+        with self.job.places.blame("model.name"), _explained(f"cannot load {self.job.name}"):
+            folder = Path(name) if Path(name).is_absolute() else _downloaded(name)
+        return folder if folder and any(folder.glob("*.safetensors")) else None
+
+    def is_built_whole(self, subject: Subject) -> bool:
+        """Weights in any other form are left to `from_pretrained`."""
+        return self._weights() is not None or super().is_built_whole(subject)
+
+    def _weights(self) -> str | None:
+        path = Path(self.job.model.name)
+        if not path.is_absolute():
+            return self.job.model.name
+        folder = path.parent if path.name == "config.json" else path
+        found = folder.is_dir() and any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
+        return str(folder) if found else None
+
+    def _apply_shape(self) -> None:
+        known = {*self.config.to_dict(), *self.config.attribute_map, *ModelTable.model_fields}
+        for key, value in self.job.model.shape.items():
+            if key not in known:
+                raise unknown_key(self.job.places, "model", key, known)
+            with self.job.places.blame(f"model.{key}"), _explained(f"{key} cannot be {value!r}"):
+                setattr(self.config, key, value)
+
+    def _seq_len(self, config: Any) -> int:
+        positions = getattr(config, "max_position_embeddings", None)
+        seq_len = self.job.model.seq_len or min(_DEFAULT_SEQ_LEN, positions or _DEFAULT_SEQ_LEN)
+        if positions and seq_len > positions and not getattr(config, "rope_parameters", None):
+            message = f"seq_len = {seq_len}, but the model has {positions} positions. Lower it."
+            raise self.job.places.error("model.seq_len", message)
+        return seq_len
+
+
+def _downloaded(name: str) -> Path | None:
+    """The folder, in the hub's cache, with the model's safetensors."""
+    from huggingface_hub import errors, hf_hub_download
+
+    for file in (WEIGHTS_FILE, INDEX_FILE):
+        try:
+            path = Path(hf_hub_download(name, file))
+        except errors.EntryNotFoundError:
+            continue
+        shards = json.loads(path.read_bytes())["weight_map"].values() if file == INDEX_FILE else ()
+        for shard in sorted({*shards}):
+            hf_hub_download(name, shard)
+        return path.parent
+    return None
+
+
+def load_tokenizer(name: str) -> Any:
+    mend = 'Set tokenizer under [train] to a Hugging Face id or folder, or to "bytes".'
+    with _explained(f"cannot load a tokenizer from {shown(Path(name))}", mend):
+        tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # For a folder with a configuration alone, transformers makes up a tokenizer with no words.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise InputError(f"{shown(Path(name))} has no tokenizer. {mend}")
+    return tokenizer
+
+
+def _config(name: str) -> Any:
+    path = Path(name)
+    if path.is_absolute():
+        if not _is_file(name) and not _is_file(str(path / "config.json")):
+            raise InputError(f"{shown(path)} is neither a file nor a folder with a config.json.")
+        failure, mend = f"cannot read a model's configuration from {shown(path)}", ""
+    else:
+        failure = f"'{name}' is no preset or folder, and could not be had from Hugging Face"
+        mend = f"Or use a preset. {suggest(name.rpartition('/')[2].lower(), PRESETS)}"
+    transformers = _transformers(f"{failure} without transformers. {mend}\n")
+    check_transformers()
+    with _explained(failure, mend):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(
+            f"{shown(path)} is a {config.model_type} model, not a causal language model. "
+            "Build it in a file.py:function."
+        )
+    return config
+
+
+def _is_file(name: str) -> bool:
+    with contextlib.suppress(OSError):
+        return Path(name).is_absolute() and Path(name).is_file()
+    return False
+
+
+def _transformers(context: str = "") -> Any:
+    try:
+        import transformers
+    except ImportError:
+        mend = "For Hugging Face's models and tokenizers: pip install transformers"
+        raise InputError(context + mend) from None
+    return transformers
+
+
+@contextlib.contextmanager
+def _without_bars() -> Iterator[None]:
+    """The library's progress bars would garble a log, and draw over a command's own."""
+    logging = _transformers().logging
+    was_enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            logging.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def _explained(failure: str, mend: str = "") -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # the hub, its client and each file format have types of their own
+        cause = " ".join(str(error).strip().split("\n")[:2])
+        if "trust_remote_code" in str(error):
+            cause = "It needs code of its own, which Piper does not run."
+            mend = "Build it in a file.py:function."
+        raise InputError(f"{failure}.\n  {cause[:400]}\n{mend}".rstrip()) from None

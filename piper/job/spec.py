@@ -1,0 +1,111 @@
+"""What a job file says, and the defaults that follow from it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from piper.errors import InputError
+from piper.inputs.places import Places
+from piper.inputs.text import read_text, shown
+from piper.job.tables import LOCAL, ClusterTable, Dtype, ModelTable, TrainTable
+
+if TYPE_CHECKING:
+    from piper.schedules.strategy import Strategy
+
+_LEAST_DEFAULT_BATCH = 8
+_PROFILE_MIB = 32
+_TINY_PRESETS = ("tiny", "tiny-moe")
+
+
+@dataclass(frozen=True, eq=False)
+class JobSpec:
+    """`strategy` holds the fixed fields of a `Strategy`, and `search` lists of choices."""
+
+    model: ModelTable
+    cluster: ClusterTable
+    train: TrainTable
+    strategy: dict[str, Any]
+    search: dict[str, list[Any]]
+    places: Places = field(default_factory=Places, repr=False)
+
+    @property
+    def name(self) -> str:
+        """The model's name, with no more of a path than is needed."""
+        return str(shown(Path(self.model.name)))
+
+    @property
+    def dtype(self) -> Dtype | None:
+        """The model's type, or None to leave a function's model as it is."""
+        if self.model.dtype or self.model.function:
+            return self.model.dtype
+        return "fp32" if self.model.name in _TINY_PRESETS or self._is_for_a_cpu else "bf16"
+
+    @functools.cached_property
+    def _is_for_a_cpu(self) -> bool:
+        if self.cluster.profile == LOCAL:
+            import torch
+
+            return not torch.cuda.device_count()
+        # A shipped profile is a GPU's, and a bad file is refused where it is used.
+        with contextlib.suppress(InputError, ValueError, LookupError, TypeError, RecursionError):
+            if (path := Path(self.cluster.profile)).is_absolute():
+                return (
+                    json.loads(read_text(path, "profile", _PROFILE_MIB))["device"]["kind"] == "cpu"
+                )
+        return False
+
+    @property
+    def global_batch(self) -> int | None:
+        """The samples in a step, or None for as many as a function's example batch has."""
+        if self.train.global_batch or self.model.function:
+            return self.train.global_batch
+        devices = self._devices(None)
+        replicas = max(1, devices // self._degree("pp", "tp"))
+        unit = math.lcm(devices, replicas * self._degree("microbatches"))
+        if self.cluster.devices is None:  # leave a search room for any usual number of devices
+            return math.lcm(unit, _LEAST_DEFAULT_BATCH)
+        return unit * math.ceil(_LEAST_DEFAULT_BATCH / unit)
+
+    def fixed_strategy(self, default_devices: int | None = None) -> Strategy:
+        """The strategy of [strategy], in which `dp` takes the devices that remain.
+
+        A job that gives neither `devices` nor `dp` has `default_devices`, or else as few as it can.
+        """
+        from piper.schedules.strategy import Strategy
+
+        fields = dict(self.strategy)
+        if "directives" not in fields:
+            fields["dp"] = self._replicas(self._devices(default_devices))
+        try:
+            return Strategy(**fields)
+        except InputError as error:
+            key = self.places.named_in("strategy", self.strategy, str(error))
+            raise self.places.error(key, str(error)) from None
+
+    def _degree(self, *keys: str) -> int:
+        return math.prod(int(self.strategy.get(key, 1)) for key in keys)
+
+    def _devices(self, default: int | None) -> int:
+        if self.cluster.devices:
+            return self.cluster.devices
+        if "dp" in self.strategy:
+            return self._degree("pp", "dp", "tp")
+        return default or self._degree("pp") * math.lcm(self._degree("tp"), self._degree("ep"))
+
+    def _replicas(self, devices: int) -> int:
+        keys = [key for key in ("pp", "dp", "tp") if key in self.strategy]
+        used = self._degree(*keys)
+        if devices % used or ("dp" in keys and used != devices):
+            product = " × ".join(f"{key} {self.strategy[key]}" for key in keys)
+            fault = "is not" if "dp" in keys else "does not divide"
+            raise self.places.error(
+                f"strategy.{keys[0]}",
+                f"{product} {fault} the job's {devices} devices. Make pp × dp × tp equal devices.",
+            )
+        return devices // self._degree("pp", "tp")

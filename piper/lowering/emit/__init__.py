@@ -1,0 +1,1 @@
+"""Write passes and gradient traffic as instructions."""

@@ -1,0 +1,1 @@
+"""Put each device's passes and messages in order."""

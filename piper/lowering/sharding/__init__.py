@@ -1,0 +1,1 @@
+"""Divide a chunk among tensor-parallel and expert-parallel ranks."""

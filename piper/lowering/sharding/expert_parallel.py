@@ -1,0 +1,242 @@
+"""Expert parallelism: rows go to the device that holds their expert, and come back."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from piper.capture.backward.autodiff import STAND_IN_ROWS
+from piper.capture.recorder import VIEW
+from piper.errors import InputError
+from piper.ir.bucket import Cut
+from piper.ir.buffer import Routing
+from piper.ir.dag import Sharding
+from piper.ir.kernels.graph import (
+    Graph,
+    Here,
+    Op,
+    Ref,
+    Spec,
+    Sym,
+    ancestors,
+    bind_samples,
+    map_leaves,
+    overload,
+)
+from piper.lowering.groups import Axis
+from piper.lowering.sharding.divider import Divider, Held, StuckError, moved_dim
+from piper.lowering.sharding.rules import propagate
+from piper.lowering.sharding.weight_cuts import TRANSPARENT
+from piper.lowering.steps import Exchange, Run, Script
+
+_ROWS = Sym("n")
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One device's graph for an expert chunk, and the positions of its kinds of input."""
+
+    graph: Graph
+    rows: tuple[int, ...]
+    counts: int
+    weights: tuple[int, ...]
+
+
+def find_experts(run: Run, parameters: set[str], sharding: Sharding) -> Experts:
+    positions = frozenset(at for at, name in enumerate(run.inputs) if name in parameters)
+    try:
+        return _experts(run.node.chunk.graph, positions, sharding.size)
+    except InputError as error:
+        raise InputError(f"{sharding.where}: cannot shard {run.node.label}: {error}") from None
+
+
+def add_experts(
+    script: Script, region: int, run: Run, experts: Experts, axis: Axis, stream: str
+) -> None:
+    """Add the exchange of counts, the dispatch, the experts' run and the return."""
+    sent = script.specs[run.inputs[experts.rows[0]]].sizes()[0]
+    routing = Routing(run.node.chunk.module or f"chunk {run.number}", sent)
+
+    def exchange(source: str, target: str) -> None:
+        ends = ((source,), (target,))
+        script.add(
+            region, Exchange(run.node, run.number, "ep", "all_to_all", axis, stream, *ends, routing)
+        )
+
+    inputs = list(run.inputs)
+    for position in (experts.counts, *experts.rows):
+        inputs[position] = script.derived(
+            inputs[position], experts.graph.specs[experts.graph.inputs[position]]
+        )
+        exchange(run.inputs[position], inputs[position])
+    for position in experts.weights:
+        script.specs[inputs[position]] = experts.graph.specs[experts.graph.inputs[position]]
+        script.divide(inputs[position], (Cut(0), axis))
+    for name, value in zip(run.outputs, experts.graph.outputs, strict=True):
+        spec = experts.graph.specs[value]
+        script.specs[name] = Spec((sent, *spec.shape[1:]), spec.dtype)
+    results = tuple(map(script.derived, run.outputs))
+    script.add(region, Run(run.node, run.number, experts.graph, tuple(inputs), results, routing))
+    for result, name in zip(results, run.outputs, strict=True):
+        exchange(result, name)
+
+
+@functools.lru_cache(maxsize=256)
+def _experts(symbolic: Graph, parameters: frozenset[int], ranks: int) -> Experts:
+    graph = bind_samples(symbolic, STAND_IN_ROWS)
+    specs = [graph.specs[value] for value in graph.inputs]
+    rows = [
+        at
+        for at, value in enumerate(graph.inputs)
+        if any(isinstance(s, Sym) for s in symbolic.specs[value].shape)
+    ]
+    counts = [at for at, s in enumerate(specs) if at not in rows and not s.dtype.is_floating_point]
+    products = [op for op in graph.ops if op.name == "piper.grouped_mm"]
+    if not products or len(counts) != 1 or len({specs[at].shape[0] for at in rows}) != 1:
+        raise InputError(
+            "it is not an expert region. That takes rows sorted by expert and a count for each "
+            'expert, and multiplies with piper.grouped_mm. Match experts alone, with {"EP": "*"}.'
+        )
+    number = specs[counts[0]].numel()
+    if number % ranks:
+        raise InputError(
+            f"its {number} experts do not divide among {ranks} devices. Use a size that divides "
+            "them."
+        )
+    graph = _counted_directly(graph, graph.inputs[counts[0]])
+    _check_row_by_row(graph, [graph.inputs[at] for at in rows])
+    weights = [at for at in sorted(parameters) if _is_per_expert(graph, graph.inputs[at], number)]
+    experts = Experts(graph, tuple(rows), counts[0], tuple(weights))
+    return replace(experts, graph=_local(experts, number, ranks))
+
+
+def _counted_directly(graph: Graph, counts: int) -> Graph:
+    """Make each product read the counts themselves, where it reads them by way of offsets."""
+    sample = torch.arange(2, 2 + graph.specs[counts].numel(), dtype=graph.specs[counts].dtype) ** 2
+    ops = []
+    for op in graph.ops:
+        if op.name == "piper.grouped_mm" and op.reads[2] != counts:
+            found = _evaluate(graph, op.reads[2], {counts: sample})
+            if found is None or found.tolist() != sample.tolist():
+                raise InputError(
+                    "its integer input is not the count of rows for each expert. Pass that in."
+                )
+            op = replace(op, args=(*op.args[:2], Ref(counts)))
+        ops.append(op)
+    return replace(graph, ops=tuple(ancestors(ops, graph.outputs)))
+
+
+def _evaluate(graph: Graph, value: int, known: dict[Any, Any]) -> torch.Tensor | None:
+    def concrete(leaf: Any) -> Any:
+        return (
+            known[leaf.value]
+            if isinstance(leaf, Ref)
+            else "cpu"
+            if isinstance(leaf, Here)
+            else leaf
+        )
+
+    for op in ancestors(graph.ops, [value]):
+        if not known.keys() >= {*op.reads}:
+            return None
+        call = op.mapped(concrete)
+        result = overload(op.target)(*call.args, **dict(call.kwargs))
+        known.update(zip(op.outputs, result if op.many else [result], strict=True))
+    return known.get(value)
+
+
+def _check_row_by_row(graph: Graph, rows: list[int]) -> None:
+    """Rows may move only if no op mixes them, which is when a cut of them carries through."""
+    layouts = {value: Cut(0) if value in rows else Held.WHOLE for value in graph.inputs}
+    divider = Divider(graph, layouts, STAND_IN_ROWS)  # type: ignore[arg-type]
+    try:
+        propagate(divider)
+    except StuckError as stuck:
+        name = stuck.op.name if stuck.op else "an op"
+        raise InputError(
+            f"{name} does not treat each row by itself. Move it out of the region."
+        ) from None
+    if any(divider.layouts[v] != Cut(0) for v in graph.outputs) or any(
+        op.name == "aten.arange" for op in graph.ops
+    ):
+        raise InputError(
+            "each of its results must be rows that depend on their own input row alone."
+        )
+
+
+def _is_per_expert(graph: Graph, weight: int, experts: int) -> bool:
+    """Whether the parameter has one slice for each expert. Any other is held by all devices."""
+    shown, uses = {weight}, set()
+    repeats = {op.results[0] for op in graph.ops if op.name == "aten.repeat_interleave"}
+    for op in graph.ops:
+        if not shown.isdisjoint(op.reads):
+            if (
+                op.name in TRANSPARENT
+                and moved_dim(op, 0, len(graph.specs[op.reads[0]].shape)) == 0
+            ):
+                shown.update(op.results)
+            else:
+                picks = (
+                    op.name == "aten.index_select" and op.args[1] == 0 and op.reads[1] in repeats
+                )
+                uses.add(picks or (op.name == "piper.grouped_mm" and op.reads[1] in shown))
+    if uses == {True}:
+        return True
+    later = [op for op in graph.ops if op.name == "piper.grouped_mm"]
+    behind = {v for op in ancestors(graph.ops, [op.reads[1] for op in later]) for v in op.reads}
+    if True in uses or weight in behind:
+        raise InputError(
+            f"a weight is not used as one slice for each of its {experts} experts. Keep it as "
+            "[experts, ...], and pass it to piper.grouped_mm as it is or transposed."
+        )
+    return False
+
+
+def _local(experts: Experts, number: int, ranks: int) -> Graph:
+    """The graph for `n` rows and this device's experts, between two permutations of the rows."""
+    graph = experts.graph
+    total = graph.specs[graph.inputs[experts.rows[0]]].sizes()[0]
+
+    def routed(size: Any) -> Any:
+        if type(size) is not int or size < STAND_IN_ROWS or size % STAND_IN_ROWS:
+            return size
+        if size % total:
+            raise InputError("it uses the batch size, which means nothing once rows are routed.")
+        return Sym(f"{size // total}*n") if size != total else _ROWS
+
+    specs = {v: Spec(map_leaves(routed, s.shape), s.dtype) for v, s in graph.specs.items()}
+    for value in (graph.inputs[at] for at in (*experts.weights, experts.counts)):
+        specs[value] = Spec((number // ranks, *specs[value].shape[1:]), specs[value].dtype)
+
+    def new(spec: Spec) -> int:
+        specs[value := max(specs) + 1] = spec
+        return value
+
+    inputs, counts = list(graph.inputs), graph.inputs[experts.counts]
+    table = new(Spec((ranks, number // ranks), specs[counts].dtype))
+    order, inverse = (new(Spec((_ROWS,), torch.int64)) for _ in range(2))
+    inputs[experts.counts] = new(Spec((number,), specs[counts].dtype))
+    ops = [
+        Op(VIEW, (Ref(inputs[experts.counts]), specs[table].shape), outputs=(table,)),
+        Op(
+            "piper.regroup.default",
+            (Ref(table), _ROWS),
+            outputs=(order, inverse, counts),
+            many=True,
+        ),
+    ]
+
+    def permute(source: int, target: int, *orders: int) -> None:
+        ops.append(
+            Op("piper.permute_rows.default", (Ref(source), *map(Ref, orders)), outputs=(target,))
+        )
+
+    for at in experts.rows:
+        inputs[at] = new(specs[graph.inputs[at]])
+        permute(inputs[at], graph.inputs[at], order, inverse)
+    ops.extend(replace(op.mapped(routed), seed_by_rank=True) for op in graph.ops)
+    outputs = tuple(new(specs[value]) for value in graph.outputs)
+    for value, output in zip(graph.outputs, outputs, strict=True):
+        permute(value, output, inverse, order)
+    return Graph(tuple(inputs), tuple(ops), outputs, specs)

@@ -1,0 +1,269 @@
+"""How each op acts on tensors that are divided among ranks. A rule says whether it applied."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from piper.capture.recorder import VIEW
+from piper.ir.bucket import Cut
+from piper.ir.kernels.graph import RANK, Graph, Op, Ref, Spec, overload
+from piper.lowering.sharding.divider import Divider, Held, StuckError, moved_dim, swapped
+
+_EXPAND = "aten.expand.default"
+
+
+def propagate(d: Divider) -> Graph:
+    """Follow the divider's graph op by op. An op with no rule is never guessed at."""
+    for op in d.graph.ops:
+        pointwise = torch.Tag.pointwise in overload(op.target).tags
+        rule = _pointwise if pointwise else _RULES.get(op.name)
+        divided = [value for value in op.reads if d.layouts[value] is not Held.WHOLE]
+        starts = rule in (_product, _embedding) or (rule is _attention and d.cuts_heads)
+        if ".new_" in op.name or not (divided or starts):
+            d.emit(op, Held.WHOLE)
+        elif rule is None or not rule(d, op):
+            raise StuckError(op, divided)
+    return d.local_graph()
+
+
+def _pointwise(d: Divider, op: Op) -> bool:
+    cuts = [(v, cut) for v in op.reads if isinstance(cut := d.layouts[v], Cut)]
+    if not cuts:
+        return _linear(d, op)
+    dims = len(d.shape(op.results[0]))
+    cut = Cut(cuts[0][1].dim + dims - len(d.shape(cuts[0][0])), cuts[0][1].outer)
+    local = d.aligned(op, op.reads, cut, dims)
+    return local is not None and d.emit(local, cut)
+
+
+def _linear(d: Divider, op: Op) -> bool:
+    """A sum stays one under what is linear in it."""
+    layouts = [d.layouts[value] for value in op.reads]
+    if (
+        not {*layouts} <= {Held.SUM, Held.WHOLE}
+        or not d.specs[op.results[0]].dtype.is_floating_point
+    ):
+        return False
+    if op.name == "aten.native_dropout":
+        return d.emit(op, Held.SUM, Held.WHOLE)
+    if op.name == "aten.add" and len(layouts) == 2:
+        # A bias may join the sum. A residual may not, or the sum would never be taken.
+        small = [v for v in op.reads if d.layouts[v] is Held.WHOLE and len(d.shape(v)) <= 1]
+        local = swapped(op, {value: d.as_sum(value) for value in small})
+        return (
+            local is not None
+            and len(small) == layouts.count(Held.WHOLE)
+            and d.emit(local, Held.SUM)
+        )
+    scales = op.name == "aten.mul" or (
+        op.target in ("aten.div.Tensor", "aten.div.Scalar")
+        and op.args[0] == Ref(op.reads[0])
+        and layouts[0] is Held.SUM
+    )
+    copies = op.name in ("aten.clone", "aten.alias", "aten.detach", "aten._to_copy", "aten.neg")
+    return (scales or copies) and layouts.count(Held.SUM) == 1 and d.emit(op, Held.SUM)
+
+
+def _rearranged(d: Divider, op: Op) -> bool:
+    cut, before, after = d.layouts[op.reads[0]], d.shape(op.reads[0]), d.shape(op.results[0])
+    if not isinstance(cut, Cut):
+        return cut is Held.SUM and op.target != "aten.view.dtype" and d.emit(op, cut)
+    if op.name == "aten.expand":
+        return d.emit(op, Cut(cut.dim + len(after) - len(before), cut.outer))
+    if op.name != "aten.view":
+        return d.emit(op, Cut(moved_dim(op, cut.dim, len(before)), cut.outer))
+    blocks = math.prod(before[: cut.dim]) * cut.outer
+    for dim in range(len(after)):
+        outer, rest = divmod(blocks, math.prod(after[:dim]))
+        if outer and not rest and after[dim] % (outer * d.ranks) == 0:
+            return op.target == VIEW and d.emit(op, Cut(dim, outer))
+    return False
+
+
+def _along(d: Divider, op: Op) -> bool:
+    """An op that works along some dimensions treats the others alike, and they may be cut."""
+    cut = next((c for v in op.reads if isinstance(c := d.layouts[v], Cut)), None)
+    dims = len(d.shape(op.reads[0]))
+    if cut is None:
+        return False
+    worked = _worked_dims(op, dims)
+    if cut.dim in worked:
+        return d.emit(op, Held.SUM) if op.name == "aten.sum" else _split_blocks(d, op, cut)
+    local = d.aligned(op, op.reads, cut, dims)
+    lost = len(d.shape(op.results[0])) < dims
+    return local is not None and d.emit(
+        local, Cut(cut.dim - lost * sum(w < cut.dim for w in worked), cut.outer)
+    )
+
+
+def _worked_dims(op: Op, dims: int) -> list[int]:
+    if op.name == "aten.native_layer_norm":
+        return list(range(dims - len(op.args[1]), dims))
+    if op.name == "aten.constant_pad_nd":
+        return list(range(dims - len(op.args[1]) // 2, dims))
+    if op.name in ("piper.rms_norm", "piper.rotary"):
+        return [dims - 1]
+    try:
+        named: Any = op.argument("dims" if op.name in ("aten.roll", "aten.flip") else "dim")
+    except KeyError:
+        named = None
+    listed = [named] if isinstance(named, int) else named or range(dims)
+    return [dim % dims for dim in listed]
+
+
+def _split_blocks(d: Divider, op: Op, cut: Cut) -> bool:
+    """Weights that were fused come apart at the edges of their blocks."""
+    block = d.shape(op.reads[0])[cut.dim] // cut.outer
+    sizes = [d.shape(value)[cut.dim] for value in op.results] if "split" in op.name else []
+    if sizes and not any(size % block for size in sizes):
+        args = (op.args[0], tuple(size // d.ranks for size in sizes), cut.dim)
+        local = replace(op, target="aten.split_with_sizes.default", args=args, kwargs=())
+        return d.emit(local, *(Cut(cut.dim, size // block) for size in sizes))
+    if op.name == "aten.slice" and op.argument("step") == 1:
+        start, stop, _ = slice(op.argument("start"), op.argument("end")).indices(block * cut.outer)
+        if start < stop and not start % block and not stop % block:
+            args = (op.args[0], cut.dim, start // d.ranks, stop // d.ranks)  # type: ignore[assignment]
+            return d.emit(replace(op, args=args, kwargs=()), Cut(cut.dim, (stop - start) // block))
+    return False
+
+
+def _stack(d: Divider, op: Op) -> bool:
+    cut, dims = d.layouts[op.reads[0]], len(d.shape(op.reads[0]))
+    if not isinstance(cut, Cut) or any(d.layouts[value] != cut for value in op.reads):
+        return False
+    return d.emit(op, Cut(cut.dim + (op.argument("dim") % (dims + 1) <= cut.dim), cut.outer))
+
+
+def _product(d: Divider, op: Op) -> bool:
+    """Cutting the weight's columns divides the result. Cutting the inner dimension leaves a sum."""
+    if op.name == "piper.grouped_mm":
+        bias, (left, right, counts) = [], op.reads
+        if d.layouts[counts] is not Held.WHOLE:
+            return False
+    else:
+        *bias, left, right = op.reads
+    last, inner = len(d.shape(left)) - 1, len(d.shape(right)) - 2
+    first, second = d.layouts[left], d.layouts[right]
+    local: Op | None = op
+    if isinstance(first, Cut) and first.dim == last:
+        local = swapped(op, {right: d.as_cut(right, Cut(inner, first.outer))})
+        if local is None or any(d.layouts[value] is not Held.WHOLE for value in bias):
+            return False
+        local = swapped(local, {value: d.as_sum(value) for value in bias})
+        return local is not None and d.emit(local, Held.SUM)
+    if op.name == "aten.bmm" and (cut := first if isinstance(first, Cut) else second) != Held.WHOLE:
+        if not isinstance(cut, Cut) or cut.dim:
+            return False
+        local = d.aligned(op, op.reads, cut, 3)
+    elif first is Held.WHOLE and isinstance(second, Cut) and second.dim == inner + 1:
+        local = d.aligned(op, bias, cut := Cut(last, second.outer), last + 1)
+    elif isinstance(first, Cut) and second is Held.WHOLE:
+        local = d.aligned(op, bias, cut := first, last + 1)
+    elif first is Held.SUM and second is Held.WHOLE and not bias:
+        cut = Held.SUM
+    elif all(d.layouts[value] is Held.WHOLE for value in op.reads):
+        d.open(right, inner + 1)
+        cut = Held.WHOLE
+    else:
+        return False
+    return local is not None and d.emit(local, cut)
+
+
+def _attention(d: Divider, op: Op) -> bool:
+    (query, key, value), mask = op.reads[:3], op.args[3]
+    heads, kv_heads = Cut(1), d.shape(key)[1]
+    if kv_heads % d.ranks and d.ranks % kv_heads:
+        if d.shape(query)[1] % d.ranks or {d.layouts[key], d.layouts[value]} != {Held.WHOLE}:
+            return False
+        times = math.lcm(kv_heads, d.ranks) // kv_heads
+        key, value = (_repeated_heads(d, v, times) for v in (key, value))
+        op = replace(op, args=(op.args[0], Ref(key), Ref(value), *op.args[3:]))
+    shared = (
+        d.shape(key)[1] if d.shape(key)[1] < d.ranks and d.ranks % d.shape(key)[1] == 0 else None
+    )
+    swaps = {query: d.as_cut(query, heads), **{v: d.as_cut(v, heads, shared) for v in (key, value)}}
+    local = swapped(op, swaps)
+    local = local and d.aligned(local, [] if mask is None else [mask.value], heads, 4)
+    if op.args[4] is not None:
+        d.seed_by_rank(op.args[4].value)
+    return local is not None and d.emit(local, heads)
+
+
+def _repeated_heads(d: Divider, value: int, times: int) -> int:
+    """Key or value heads that do not divide among the ranks do so once each is repeated."""
+    (batch, heads, *rest), dtype = d.shape(value), d.specs[value].dtype
+    for target, middle in ((VIEW, (heads, 1)), (_EXPAND, (heads, times)), (VIEW, (heads * times,))):
+        shape = (batch, *middle, *rest)
+        value = d.new(Op(target, (Ref(value), shape)), Spec(shape, dtype))
+    return value
+
+
+def _embedding(d: Divider, op: Op) -> bool:
+    table, ids = op.reads
+    if d.layouts[ids] is not Held.WHOLE:
+        return False
+    if d.layouts[table] is Held.WHOLE:
+        d.open(table, 0)
+        return d.emit(op, Held.WHOLE)
+    if d.layouts[table] != Cut(0) or op.argument("scale_grad_by_freq"):
+        return False
+    args = (*op.args[:2], RANK, op.argument("padding_idx"))
+    return d.emit(
+        replace(op, target="piper.embedding_part.default", args=args, kwargs=()), Held.SUM
+    )
+
+
+def _token_scores(d: Divider, op: Op) -> bool:
+    logits, targets = op.reads
+    cut = d.layouts[logits]
+    if cut == Cut(1) and d.layouts[targets] is Held.WHOLE:
+        return d.emit(replace(op, args=(*op.args[:2], RANK)), Held.LOG_SUM, Held.SUM)
+    if not isinstance(cut, Cut) or cut.dim:
+        return False
+    local = d.aligned(op, [targets], cut, 1)
+    return local is not None and d.emit(local, cut)
+
+
+def _dispatch(d: Divider, op: Op) -> bool:
+    tokens, choice = (d.layouts[value] for value in op.reads)
+    by_token = isinstance(tokens, Cut) and tokens.dim == 0 and tokens == choice
+    return d.routes_locally and by_token and d.emit(op, Held.ROWS, Held.SUM, Held.ROWS)
+
+
+def _combine(d: Divider, op: Op) -> bool:
+    rows, order, gates = (d.layouts[value] for value in op.reads)
+    if rows is order is Held.ROWS and isinstance(gates, Cut) and gates.dim == 0:
+        return d.emit(op, gates)
+    return (rows, order, gates) == (Held.SUM, Held.WHOLE, Held.WHOLE) and d.emit(op, Held.SUM)
+
+
+def _named(
+    rule: Callable[[Divider, Op], bool], names: str
+) -> dict[str, Callable[[Divider, Op], bool]]:
+    return {name if "." in name else f"aten.{name}": rule for name in names.split()}
+
+
+_RULES = {
+    **_named(
+        _pointwise,
+        "_to_copy clone alias detach native_dropout gelu silu softplus masked_fill copy fill",
+    ),
+    **_named(_pointwise, "zeros_like ones_like full_like empty_like rand_like randn_like where"),
+    **_named(_rearranged, "view expand t transpose permute"),
+    **_named(_along, "slice select split split_with_sizes unbind cat constant_pad_nd roll flip"),
+    **_named(
+        _along, "sum mean var var_mean amax amin max min argmax logsumexp linalg_vector_norm cumsum"
+    ),
+    **_named(_along, "_softmax _log_softmax _safe_softmax topk sort gather scatter"),
+    **_named(_along, "native_layer_norm piper.rms_norm piper.rotary"),
+    **_named(_product, "mm addmm bmm piper.grouped_mm piper.wide_mm"),
+    "aten.stack": _stack,
+    "aten.embedding": _embedding,
+    "piper.attention": _attention,
+    "piper.token_scores": _token_scores,
+    "piper.dispatch": _dispatch,
+    "piper.combine": _combine,
+}

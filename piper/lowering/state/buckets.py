@@ -1,0 +1,163 @@
+"""Group parameters into buckets, in order of use, and lay out their buffers at each ZeRO level."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from piper.capture.backward.sinks import sum_dtype
+from piper.errors import InputError
+from piper.ir.bucket import Bucket, Member
+from piper.ir.buffer import Buffer, Operand, Shard
+from piper.ir.dag import Node, Replication
+from piper.ir.instructions import COMPUTE_STREAM
+from piper.ir.kernels.graph import Spec
+from piper.lowering.groups import Axis, Groups
+from piper.lowering.regions import Region
+from piper.lowering.steps import Script
+
+# With no bucket size given, whole layers are gathered until a bucket is as large as DDP's.
+_DEFAULT_BYTES = 25 * 2**20
+# Matrix products are fastest on operands that start at a multiple of this.
+_ALIGNMENT_BYTES = 64
+_UNNAMED = Replication("", frozenset(), 0, COMPUTE_STREAM, COMPUTE_STREAM)
+
+
+@dataclass(frozen=True, eq=False)
+class Holding:
+    """A bucket on one group. Buffers that are not in `resident` come and go during the step."""
+
+    bucket: Bucket
+    rules: Replication
+    axis: Axis
+    holders: tuple[int, ...]
+    resident: tuple[Buffer, ...]
+
+    @property
+    def gathers(self) -> bool:
+        return self.bucket.weights not in self.resident
+
+    @property
+    def scatters(self) -> bool:
+        return self.bucket.gradients is not None and self.bucket.gradients not in self.resident
+
+
+@dataclass
+class _Draft:
+    rules: Replication
+    axis: Axis
+    holders: tuple[int, ...]
+    layer: object
+    names: list[str] = field(default_factory=list)
+    nbytes: int = 0
+
+    def takes(self, nbytes: int, layer: object) -> bool:
+        if self.rules.bucket_bytes is not None:
+            return self.nbytes + nbytes <= self.rules.bucket_bytes
+        return layer == self.layer or (self.rules.zero < 2 and self.nbytes < _DEFAULT_BYTES)
+
+
+def make_buckets(
+    script: Script, trained: set[str], regions: list[Region], groups: Groups, tp: int
+) -> list[list[Holding]]:
+    """Each group's holdings. A parameter that several groups hold has the same bucket in each."""
+    firsts: dict[str, tuple[Node, Region, object]] = {}
+    holders: dict[str, set[int]] = {}
+    layer, previous = 0, None
+    for region, steps in zip(regions, script.regions, strict=True):
+        for step in steps:
+            layer += step.node.tags.get("LAYER") != previous
+            previous = step.node.tags.get("LAYER")
+            for name in step.inputs:
+                if name in script.parts:
+                    firsts.setdefault(name, (step.node, region, layer))
+                    holders.setdefault(name, set()).update(region.holders)
+    drafts: list[_Draft] = []
+    filling: dict[Hashable, _Draft] = {}
+    for name, (node, region, place) in firsts.items():
+        part, spec = script.parts[name], script.specs[name]
+        axis = part[1] if part else Axis()
+        alone = name not in trained or groups.size in (tp, axis.size)
+        rules = _rules(node, groups, region, alone)
+        key = (region.index, rules, axis, tuple(sorted(holders[name])), spec.dtype, name in trained)
+        if key not in filling or not filling[key].takes(spec.nbytes(), place):
+            drafts.append(_Draft(rules, axis, key[3], place))
+            filling[key] = drafts[-1]
+        draft = filling[key]
+        draft.names.append(name)
+        draft.nbytes, draft.layer = draft.nbytes + spec.nbytes(), place
+    holdings: list[list[Holding]] = [[] for _ in groups.devices]
+    for number, draft in enumerate(drafts):
+        for group in draft.holders:
+            holdings[group].append(_hold(f"bucket {number}", draft, group, script, trained, groups))
+    return holdings
+
+
+def _rules(node: Node, groups: Groups, region: Region, alone: bool) -> Replication:
+    """The last `replicate` on the devices of the parameter's first use."""
+    devices = groups.devices[region.holders[0]]
+    for rules in reversed(node.replications):
+        if devices[0] in rules.devices:
+            if not groups.equals(region.holders[0], rules.devices):
+                break
+            return rules
+    else:
+        if alone and not node.replications:
+            return _UNNAMED
+    if node.replications:
+        raise InputError(
+            f"{node.replications[-1].where}: it matches {node.label}, which is placed on other "
+            "devices. List the same devices as its place directive."
+        )
+    raise InputError(
+        f"{node.label} is placed on {len(devices)} devices, and their gradients must be summed. "
+        "Add a replicate directive that matches it."
+    )
+
+
+def _hold(
+    name: str, draft: _Draft, group: int, script: Script, trained: set[str], groups: Groups
+) -> Holding:
+    rules, dtype = draft.rules, script.specs[draft.names[0]].dtype
+    trains = draft.names[0] in trained
+    replicas = groups.replicas(group, draft.axis, rules.reduce_stream) if trains else None
+    if not trains and rules.zero == 3:
+        replicas = groups.replicas(group, draft.axis, rules.gather_stream)
+    zero = rules.zero if replicas else 0
+    among = groups.within(group, draft.axis, COMPUTE_STREAM) if draft.axis.size > 1 else None
+    members, numel, unit = [], 0, _ALIGNMENT_BYTES // dtype.itemsize
+    for parameter in draft.names:
+        part = script.parts[parameter]
+        members.append(
+            Member(
+                parameter, numel, script.specs[parameter].sizes(), part[0] if part else None, among
+            )
+        )
+        numel += -(-members[-1].numel // unit) * unit
+    ways = replicas.size if replicas and zero else 1
+    owned = -(-numel // (ways * unit)) * unit
+    resident: list[Buffer] = []
+
+    def buffer(role: str, size: int, wide: bool, stays: bool = True) -> Buffer:
+        made = Buffer(
+            f"{name} {role}", Spec((size,), sum_dtype(dtype) if wide else dtype), shared=True
+        )
+        resident.extend([made] * stays)
+        return made
+
+    def own(whole: Buffer, role: str, wide: bool) -> Operand:
+        if whole not in resident:
+            return buffer(f"{role} shard", owned, wide)
+        return Shard(whole, replicas) if replicas and zero else whole
+
+    weights = buffer("weights", owned * ways, False, zero < 3)
+    master = owned_weights = own(weights, "weights", False)
+    gradients = owned_gradients = None
+    if trains:
+        gradients = buffer("gradients", owned * ways, True, zero < 2 or rules.keep_grads == "step")
+        owned_gradients = own(gradients, "gradients", True)
+        if sum_dtype(dtype) != dtype:
+            master = buffer("master", owned, True)
+    layout = (weights, owned_weights, master, gradients, owned_gradients)
+    bucket = Bucket(
+        name, tuple(members), replicas, zero > 0, *layout, primary=group == draft.holders[0]
+    )
+    return Holding(bucket, rules, draft.axis, draft.holders, tuple(resident))

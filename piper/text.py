@@ -1,0 +1,63 @@
+"""Times, sizes and strategies as people read them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.table import Table
+
+
+def facts(rows: Mapping[str, str]) -> Table:
+    """Labels beside their values."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, value in rows.items():
+        table.add_row(f"  {label}", value)
+    return table
+
+
+def seconds_text(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:.3g} ms" if not 0 < seconds < 1e-5 else f"{seconds * 1e6:.2f} µs"
+
+
+def bytes_text(count: float) -> str:
+    if count < 2**20 / 20:
+        return f"{count / 2**10:.1f} KiB" if count >= 2**10 else f"{count:.0f} B"
+    unit, size = ("GiB", 2**30) if count >= 2**30 else ("MiB", 2**20)
+    return f"{count / size:,.1f} {unit}"
+
+
+def devices_text(devices: Sequence[int]) -> str:
+    """Such as "0-3, 8-11"."""
+    members = set(devices)
+    firsts = sorted(device for device in members if device - 1 not in members)
+    lasts = sorted(device for device in members if device + 1 not in members)
+    runs = [str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)]
+    return ", ".join(runs if len(runs) <= 3 else [*runs[:2], "...", runs[-1]])
+
+
+def strategy_text(fields: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={_value_text(value)}" for key, value in fields.items())
+
+
+def _value_text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}:{inner}" for key, inner in value.items())
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def terms_of(strategy: str) -> list[str]:
+    """The `key=value` terms of `strategy_text`, whose values may hold spaces."""
+    return re.split(r" (?=\w+=)", strategy)
+
+
+def rates_text(samples_per_second: float, tokens_per_second: float | None) -> str:
+    samples = f"{samples_per_second:,.2f} samples/s"
+    return samples if tokens_per_second is None else f"{samples}, {tokens_per_second:,.0f} tokens/s"

@@ -1,0 +1,1 @@
+"""Training on a pool of workers: `Trainer`, data, checkpoints and export."""

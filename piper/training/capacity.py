@@ -1,0 +1,39 @@
+"""Whether this machine has the memory and the disk for a run, found out before it starts."""
+
+import shutil
+from pathlib import Path
+
+from piper.capture.subject import Subject
+from piper.cluster.capacity import host_memory_bytes
+from piper.errors import InputError
+from piper.ir.analysis.memory import peak_bytes
+from piper.ir.plan import Program
+from piper.text import bytes_text
+from piper.training.storage.export import SHARD_BYTES
+
+
+def check_memory(subject: Subject, program: Program, optimizer_states: int, on_gpus: bool) -> None:
+    """The driver holds real weights or a file's worth, and CPU ranks their plans' peaks."""
+    real = sum(weight.nbytes for weight in subject.module.parameters() if not weight.is_meta)
+    needed = max(real, min(weight_bytes(subject), SHARD_BYTES))
+    if not on_gpus:
+        for plan in program.plans:
+            needed += len(plan.devices) * peak_bytes(plan, optimizer_states=optimizer_states)
+    if needed > (total := host_memory_bytes()):
+        raise InputError(
+            f"the job needs {bytes_text(needed)} of main memory, but this machine has "
+            f"{bytes_text(total)}. Use a smaller model or seq_len, more microbatches, zero or "
+            "recompute, or predict the job with piper-sim."
+        )
+
+
+def check_space(folder: Path, subject: Subject) -> None:
+    if (needed := weight_bytes(subject)) > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"The weights take {bytes_text(needed)}, but {folder} has {bytes_text(free)} free. "
+            "Make room, or give --out another folder."
+        )
+
+
+def weight_bytes(subject: Subject) -> int:
+    return sum(weight.nbytes for weight in subject.module.parameters())

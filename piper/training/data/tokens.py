@@ -1,0 +1,157 @@
+"""Samples of tokens for a language model: from memory-mapped files, from memory, or at random."""
+
+import bisect
+import functools
+import hashlib
+import itertools
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from piper.capture.batch import Inputs, input_name
+from piper.errors import InputError
+from piper.inputs.text import shown
+from piper.training.data.order import mixed
+
+TOKEN_SUFFIXES = (".bin", ".npy")
+IDS, LABELS = input_name("input_ids"), input_name("labels")
+
+_GLIMPSE = 4096
+# The identity covers this many glimpses in all, which is the whole of a small data set.
+_GLIMPSES = 1024
+
+Array = np.ndarray[Any, Any]
+
+
+class TokenFile(NamedTuple):
+    """`length` tokens from byte `start` on. `ends` is a checksum of the first and last few."""
+
+    path: Path
+    start: int
+    dtype: str
+    length: int
+    modified_ns: int
+    ends: int = 0
+
+
+def token_file(path: Path, dtype: str | None, vocab: int | None) -> TokenFile:
+    """A .npy file says what it holds. Any other is bare little-endian numbers."""
+    file = _located(path, dtype, vocab)
+    return file._replace(ends=_ends(_mapped(file)))
+
+
+def _located(path: Path, dtype: str | None, vocab: int | None) -> TokenFile:
+    try:
+        status = path.stat()
+        if path.suffix.lower() == ".npy":
+            return _numpy_file(path, status.st_mtime_ns)
+    except OSError as error:
+        raise InputError(f"{shown(path)}: cannot read the data file: {error.strerror}.") from None
+    kind = np.dtype(dtype or ("uint16" if (vocab or 0) <= 2**16 else "uint32")).newbyteorder("<")
+    length, left = divmod(status.st_size, kind.itemsize)
+    file = TokenFile(path, 0, kind.str, length, status.st_mtime_ns)
+    first = _mapped(file)[:_GLIMPSE]
+    if left or (dtype is None and len(first) > 3 and first.any() and not first[1::2].any()):
+        fault = "its size is no multiple of one" if left else "every second one would be 0"
+        raise InputError(
+            f"{shown(path)} does not hold {kind.name} tokens: {fault}. Set token_dtype under "
+            "[train] to the type that it was written in."
+        )
+    return file
+
+
+def _numpy_file(path: Path, modified_ns: int) -> TokenFile:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        raise InputError(f"{shown(path)} is cut short, or is no NumPy array: {error}.") from None
+    if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
+        raise InputError(
+            f"{shown(path)} must hold whole numbers in row-major order, but has {array.dtype} "
+            f"{list(array.shape)}. Save np.ascontiguousarray(tokens, dtype=np.uint32)."
+        )
+    return TokenFile(path, array.offset, array.dtype.str, array.size, modified_ns)
+
+
+@functools.lru_cache(maxsize=128)  # each holds a file descriptor
+def _mapped(file: TokenFile) -> Array:
+    try:
+        if not file.length:
+            return np.zeros(0, file.dtype)
+        return np.memmap(file.path, file.dtype, "r", file.start, (file.length,))
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", "it has become shorter")
+        raise InputError(f"{shown(file.path)}: cannot read the data file: {cause}.") from None
+
+
+def _array(part: TokenFile | Array) -> Array:
+    if not isinstance(part, TokenFile):
+        return part
+    if _ends(tokens := _mapped(part)) != part.ends:
+        raise InputError(
+            f"{shown(part.path)} has changed since the run started. Put the earlier file back."
+        )
+    return tokens
+
+
+def _ends(tokens: Array) -> int:
+    return zlib.crc32(tokens[:_GLIMPSE].tobytes() + tokens[-_GLIMPSE:].tobytes())
+
+
+class TokenSamples:
+    """Each part is cut into samples of `seq_len`. Tokens that do not fill its last are left out."""
+
+    def __init__(self, parts: Sequence[TokenFile | Array], seq_len: int) -> None:
+        self._parts, self._seq_len = parts, seq_len
+        self.lengths = [p.length if isinstance(p, TokenFile) else len(p) for p in parts]
+        self._firsts = [0, *itertools.accumulate(length // seq_len for length in self.lengths)]
+
+    @property
+    def identity(self) -> str:
+        digest = hashlib.sha256(np.array([*self.lengths, self._seq_len], "<i8").tobytes())
+        count = max(1, _GLIMPSES // len(self._parts))
+        for tokens in map(_array, self._parts):
+            starts = range(0, len(tokens), max(_GLIMPSE, len(tokens) // count))
+            for start in (*starts, max(0, len(tokens) - _GLIMPSE)):
+                digest.update(tokens[start : start + _GLIMPSE].astype("<i8").tobytes())
+        return digest.hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def take(self, indices: Sequence[int], position: int) -> Inputs:
+        rows = np.empty((len(indices), self._seq_len), np.int64)
+        for row, index in zip(rows, indices, strict=True):
+            part = bisect.bisect_right(self._firsts, index) - 1
+            start = (index - self._firsts[part]) * self._seq_len
+            row[:] = _array(self._parts[part])[start : start + self._seq_len]
+        return _inputs(rows)
+
+
+@dataclass(frozen=True)
+class RandomTokens:
+    vocab: int
+    seq_len: int
+    seed: int
+
+    @property
+    def identity(self) -> str:
+        return f"random {self.vocab} {self.seq_len} {self.seed}"
+
+    def __len__(self) -> int:
+        return 2**62
+
+    def take(self, indices: Sequence[int], position: int) -> Inputs:
+        generator, rows = torch.Generator(), torch.empty(len(indices), self.seq_len).long()
+        for row, index in zip(rows, indices, strict=True):
+            row.random_(self.vocab, generator=generator.manual_seed(mixed(self.seed, index)))
+        return _inputs(rows.numpy())
+
+
+def _inputs(rows: Array) -> Inputs:
+    return dict.fromkeys((IDS, LABELS), torch.from_numpy(rows))

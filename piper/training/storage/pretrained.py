@@ -1,0 +1,138 @@
+"""Find each of a model's tensors in safetensors files or a checkpoint, reading none of them."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from piper.capture.huggingface import pretrained_modules
+from piper.errors import InputError
+from piper.training.storage.blocks import Block, Stored
+from piper.training.storage.conversions import Converted, converted
+from piper.training.storage.folders import checkpoints_in, is_checkpoint
+from piper.training.storage.manifest import read_manifest
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+
+Found = dict[str, Stored | Converted]
+
+_GLIMPSE_BYTES = 256
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def first_names(model: nn.Module) -> dict[str, str]:
+    """For each tensor in the state dict, the name under which plans know it."""
+    firsts = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+    entries = model.state_dict(keep_vars=True)
+    return {name: firsts[id(tensor)] for name, tensor in entries.items() if id(tensor) in firsts}
+
+
+def find_weights(model: nn.Module, path: Path) -> Found:
+    """Under first names. A parameter that is not found must have values of its own."""
+    tensors = _tensors_at(path.absolute())
+    keyed: Mapping[str, Stored | Converted] = tensors
+    if model in pretrained_modules(model):
+        keyed = converted(model, tensors)
+    entries, found = model.state_dict(), Found()
+    for name, first in first_names(model).items():
+        if name in keyed and first not in found:
+            found[first], own = keyed[name], entries[name]
+            if keyed[name].shape != own.shape:
+                shapes = f"{list(keyed[name].shape)}, but the model's is {list(own.shape)}"
+                raise InputError(
+                    f"In {path}, {name} is {shapes}. They are another model's weights."
+                )
+            if own.is_floating_point() and not keyed[name].dtype.is_floating_point:
+                raise InputError(f"In {path}, {name} is quantised. Use weights that are not.")
+    missing = {name: p for name, p in model.named_parameters() if name not in found}
+    blank = [name for name, parameter in missing.items() if parameter.is_meta or not found]
+    if blank:
+        raise InputError(
+            f"{path} has no {_some(blank)}. Name weights that have them, or give those "
+            "parameters real values, which they then keep."
+        )
+    if missing:
+        warnings.warn(f"{path} has no {_some([*missing])}. The model's own stay.", stacklevel=2)
+    return found
+
+
+def fingerprint(found: Found) -> str | None:
+    """Tells one set of weights from another wherever it lies, by the start of each tensor."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(found.items()):
+        for block in tensor.blocks[:1] if isinstance(tensor, Stored) else ():
+            digest.update(block.head(_GLIMPSE_BYTES))
+    return digest.hexdigest()[:16] if found else None
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" (nor {len(names) - 1} other parameters)" if names[1:] else "")
+
+
+def _tensors_at(path: Path) -> dict[str, Stored]:
+    if path.is_dir():
+        for folder in [path] if is_checkpoint(path) else checkpoints_in(path):
+            entries = read_manifest(folder).model
+            tensors = {name: entry.stored(folder) for name, entry in entries.items()}
+            for block in (block for stored in tensors.values() for block in stored.blocks):
+                block.verify()
+            return tensors
+    return {key: stored for file in _files_at(path) for key, stored in _tensors_in(file).items()}
+
+
+def _files_at(path: Path) -> list[Path]:
+    if path.is_dir():
+        for name in (WEIGHTS_FILE, INDEX_FILE):
+            if (path / name).exists():
+                return _files_at(path / name)
+        if files := sorted(path.glob("*.safetensors")):
+            return files
+        raise InputError(f"{path} has no .safetensors file and no checkpoint.")
+    if path.suffix != ".json":
+        return [path]
+    try:
+        return [
+            path.parent / n for n in sorted({*json.loads(path.read_bytes())["weight_map"].values()})
+        ]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is no index of safetensors files: {error!r}.") from None
+
+
+def _tensors_in(path: Path) -> dict[str, Stored]:
+    try:
+        with path.open("rb") as file, safe_open(path, "pt"):  # which checks the header
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except SafetensorError as error:
+        raise InputError(f"{path} is cut short, or is no safetensors file ({error}).") from None
+    header.pop("__metadata__", None)
+    tensors = {}
+    for key, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise InputError(f"In {path}, {key} is {entry['dtype']}. Use unquantised weights.")
+        shape, dtype = tuple(entry["shape"]), _DTYPES[entry["dtype"]]
+        start = 8 + length + entry["data_offsets"][0]
+        tensors[key] = Stored(
+            shape, dtype, (Block(str(path), start, dtype, (0,) * len(shape), shape),)
+        )
+    return tensors

@@ -1,0 +1,1 @@
+"""The SimPy model: devices, streams, and the links that they share."""

@@ -1,0 +1,1 @@
+"""Why a simulated step takes the time and memory that it does."""

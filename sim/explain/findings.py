@@ -1,0 +1,112 @@
+"""An explanation in words, for the terminal and for the report."""
+
+import math
+from collections.abc import Mapping
+
+from piper.ir.analysis.listing import printable
+from piper.report.kinds import COMPUTE_KINDS, KINDS
+from piper.text import bytes_text, seconds_text
+from sim.explain.explanation import Explanation
+from sim.prediction import Prediction
+
+_LEAST_SHARE = 0.005
+_MOST_PARTS = 6
+_WORTH_MENDING = 0.03
+_MENDS = {
+    "idle": "idle time. Try more microbatches, more virtual stages or more even stages.",
+    "host": "the host's time to launch work. Try fewer, larger microbatches.",
+    "pp": "waiting for pipeline messages. Try fewer stages, or a DualPipe schedule.",
+    "tp": "tensor-parallel traffic. Try a lower tp, with its teams within a node.",
+    "ep": "the experts' all-to-all. Try a lower ep, or a DualPipe schedule, which hides it.",
+    "reduce": "gradient reduction. Try smaller buckets, which start sooner, or a lower ZeRO level.",
+    "gather": "gathering weights. Try a deeper prefetch, a later reshard, or a lower ZeRO level.",
+    "step": "the latency of the step's last all-reduce. Try more samples a step.",
+}
+_MEMORY_MENDS = {
+    "activations": "recompute, smaller microbatches, or a higher tp",
+    "temporaries": "smaller microbatches or a higher tp",
+    "optimizer": "zero = 1, or a higher pp or tp",
+    "gradients": "zero = 2, or a higher pp or tp",
+    "weights": "zero = 3, or a higher pp or tp",
+}
+
+
+def findings(explanation: Explanation) -> list[str]:
+    prediction = explanation.prediction
+    computing = f"Devices compute for {1 - prediction.bubble:.0%} of the step."
+    experts = experts_text(prediction)
+    memory = f"It {experts}." if experts else _memory_mend(explanation)
+    return [
+        f"{computing} {_time_mend(explanation)}".strip(),
+        f"The critical path is {path_text(explanation)}.",
+        f"Memory peaks {peak_text(explanation)}. {memory}".strip(),
+    ]
+
+
+def shares_text(parts: Mapping[str, float], whole: float) -> str:
+    """The largest parts first."""
+    ranked = sorted(parts.items(), key=lambda part: -part[1])
+    shown = [(kind, seconds / whole) for kind, seconds in ranked if seconds >= _LEAST_SHARE * whole]
+    return ", ".join(f"{share:.0%} {KINDS[kind].title}" for kind, share in shown[:_MOST_PARTS])
+
+
+def path_text(explanation: Explanation) -> str:
+    step, plans = explanation.prediction.step_seconds, explanation.path_plans
+    text = shares_text(explanation.path, step)
+    if len(plans) == 1:
+        return text
+    busiest = explanation.catalogue.group_title(plans.index(max(plans)))
+    return f"{text}; {max(plans) / step:.0%} of it runs on {busiest}"
+
+
+def peak_text(explanation: Explanation) -> str:
+    kinds = explanation.memory[explanation.fullest]
+    least = _LEAST_SHARE * sum(kinds.values())
+    parts = ", ".join(f"{bytes_text(size)} {kind}" for kind, size in kinds.items() if size >= least)
+    where = explanation.catalogue.group_title(explanation.fullest)
+    return f"on {where} at {seconds_text(explanation.peak_seconds)}: {parts}"
+
+
+def activations_text(explanation: Explanation) -> str:
+    largest = [holding for holding in explanation.holdings if holding.kind == "activations"][:3]
+    return printable(", ".join(f"{h.name} {bytes_text(h.nbytes)}" for h in largest))
+
+
+def experts_text(prediction: Prediction) -> str | None:
+    if (limit := prediction.expert_load_limit) is None or not prediction.fits:
+        return None
+    load = "any load" if math.isinf(limit) else f"up to {limit:.2f} times an even load"
+    return f"fits with {load} on one device"
+
+
+def mend_text(explanation: Explanation) -> str:
+    """What to try first, if anything stands out."""
+    return _memory_mend(explanation) or _time_mend(explanation)
+
+
+def _time_mend(explanation: Explanation) -> str:
+    """What fills the critical path on one device shows as idle time on all others."""
+    wholes = {"step": explanation.mean, "critical path": explanation.path}
+    losses = [
+        (seconds / explanation.prediction.step_seconds, whole, kind)
+        for whole, parts in wholes.items()
+        for kind, seconds in parts.items()
+        if kind not in COMPUTE_KINDS
+    ]
+    share, whole, kind = max(losses, key=lambda loss: round(loss[0], 2), default=(0.0, "", ""))
+    if share < _WORTH_MENDING:
+        return ""
+    mend = _MENDS[kind]
+    if kind == "idle" and "BW" not in explanation.mean:
+        mend += " A zero-bubble schedule would fill some of it."
+    return f"The largest loss, {share:.0%} of the {whole}, is {mend}"
+
+
+def _memory_mend(explanation: Explanation) -> str:
+    prediction = explanation.prediction
+    if prediction.fits:
+        return ""
+    excess = bytes_text(prediction.peak_memory_bytes - prediction.usable_memory_bytes)
+    kinds = [kind for kind in explanation.memory[explanation.fullest] if kind in _MEMORY_MENDS]
+    mend = f" To shrink the {kinds[0]}, try {_MEMORY_MENDS[kinds[0]]}." if kinds else ""
+    return f"The peak is {excess} too high.{mend}"

@@ -1,0 +1,118 @@
+"""Unmodified Hugging Face models. They do some sums in fp32, hence the wider tolerance."""
+
+import pytest
+import torch
+
+from piper import Strategy
+from piper.capture.subject import capture_subject
+from tests.hub_models import LATENT, SHAPE, made
+from tests.oracle import assert_trains_like_one_process, tokens
+
+
+def batches(padded=False):
+    found = []
+    for seed in range(2):
+        ids, labels = tokens(seed)
+        mask = {"attention_mask": (torch.arange(8) >= torch.arange(8)[:, None] // 2).long()}
+        found.append({"input_ids": ids, "labels": labels} | (mask if padded else {}))
+    return found
+
+
+def trains(workers, model, strategies, data, **options):
+    subject = capture_subject(model, data[0])
+    for strategy in strategies:
+        program = assert_trains_like_one_process(
+            workers, subject, strategy, data, tolerance=1e-5, **options
+        )
+    return subject, {m.name: m for p in program.plans for b in p.buckets for m in b.members}
+
+
+def attentions(subject):
+    ops = (op for chunk in subject.model.chunks for op in chunk.graph.ops)
+    return [op for op in ops if op.name == "piper.attention"]
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_llama_with_tied_weights(workers, padded):
+    strategies = [
+        Strategy(pp=2, dp=2, microbatches=4, zero=3),
+        Strategy(pp=2, tp=2, microbatches=2, sequence_parallel=True),
+    ]
+    model = made("llama", **SHAPE, tie_word_embeddings=True)
+    subject, members = trains(workers, model, strategies, batches(padded))
+    rules = {(op.argument("causal"), bool(op.argument("mask"))) for op in attentions(subject)}
+    assert rules == {(True, padded)}
+    assert members["model.embed_tokens.weight"].shape == (16, 16)
+    assert model.config.use_cache
+
+
+def test_gpt2_whose_projections_are_fused(workers):
+    quiet = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    model = made("gpt2", vocab_size=32, n_embd=16, n_layer=2, n_head=4, n_positions=8, **quiet)
+    strategies = [Strategy(pp=2, dp=2, microbatches=2), Strategy(tp=4, sequence_parallel=True)]
+    _, members = trains(workers, model, strategies, batches())
+    assert members["transformer.h.0.attn.c_attn.weight"].cut.outer == 3
+
+
+def test_a_sliding_window_is_not_taken_for_a_causal_mask(workers):
+    model = made("mistral", **SHAPE, sliding_window=3)
+    subject, _ = trains(workers, model, [Strategy(pp=2, tp=2, microbatches=2)], batches())
+    assert {op.argument("window") for op in attentions(subject)} == {3}
+
+
+def test_packed_documents_under_a_sliding_window(workers):
+    positions = torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2], [5, 6, 0, 1, 2, 3, 4, 0]]).repeat(4, 1)
+    data = [batch | {"position_ids": positions} for batch in batches()]
+    model = made("mistral", **SHAPE, sliding_window=3, use_cache=False)
+    subject, _ = trains(workers, model, [Strategy(pp=2, tp=2, microbatches=2)], data)
+    assert all(op.argument("query_ids") and not op.argument("mask") for op in attentions(subject))
+
+
+def test_key_heads_that_do_not_divide_among_the_ranks(workers):
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 4, "hidden_size": 12}
+    _, members = trains(workers, made("llama", **SHAPE | heads), [Strategy(tp=2)], batches())
+    assert members["model.layers.0.self_attn.q_proj.weight"].shape == (12, 12)
+
+
+def test_deepseek_v3(workers):
+    model = made("deepseek_v3", **SHAPE | LATENT)
+    model.set_experts_implementation("eager")
+    strategies = [Strategy(tp=2, dp=2, ep=4, sequence_parallel=True), Strategy(pp=2, zero=1, dp=2)]
+    trains(workers, model, strategies, batches(padded=True))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("mixtral", {"num_local_experts": 4}),
+        ("qwen3_moe", {"num_experts": 4, "moe_intermediate_size": 8, "num_experts_per_tok": 2}),
+    ],
+)
+@pytest.mark.parametrize("balanced", [False, True])
+def test_mixtures_of_experts(workers, kind, settings, balanced):
+    model = made(kind, **SHAPE, **settings, output_router_logits=balanced, router_aux_loss_coef=0.3)
+    # The default implementation has no fp64.
+    model.set_experts_implementation("eager")
+    strategies = [
+        Strategy(tp=2, pp=2),
+        Strategy(tp=2, dp=2, ep=4, sequence_parallel=True),
+        Strategy(pp=2, dp=2, ep=2, microbatches=2, zero=3, recompute="full"),
+    ]
+    _, members = trains(workers, model, strategies, batches(), per_microbatch=balanced)
+    assert members["model.layers.0.mlp.experts.down_proj"].shape[0] == 2
+
+
+def test_phi3_whose_fused_projection_has_unequal_parts(workers):
+    model = made("phi3", **SHAPE)
+    _, members = trains(workers, model, [Strategy(tp=2, sequence_parallel=True)], batches())
+    assert members["model.layers.0.self_attn.o_proj.weight"].shape == (16, 8)
+    assert members["model.layers.0.mlp.gate_up_proj.weight"].cut.outer == 2
+
+
+def test_a_microbatch_of_padding_alone_and_the_models_own_checkpointing(workers):
+    model = made("mixtral", **SHAPE, num_local_experts=4, output_router_logits=True)
+    model.set_experts_implementation("eager")
+    model.gradient_checkpointing_enable()
+    data = batches(padded=True)[:1]
+    data[0]["attention_mask"][:2], data[0]["labels"][:2] = 0, -100
+    trains(workers, model, [Strategy(pp=2, microbatches=4)], data, per_microbatch=True)

@@ -1,0 +1,258 @@
+"""The space and the search, in simulation alone."""
+
+import functools
+import itertools
+import json
+import random
+import time
+
+import pytest
+import torch
+
+from piper.capture.subject import capture_subject
+from piper.compiler.compile import compile_subject
+from piper.errors import InputError
+from piper.models import Transformer, preset
+from piper.schedules.families import FAMILIES
+from piper.schedules.strategy import Strategy
+from profiles import Cluster, load_profile, overlay
+from sim import simulate
+from tune import bench, evaluate
+from tune.axes import strategy_space
+from tune.bounds import Bounds
+from tune.diagnosis import unusable_choices
+from tune.estimates import Estimator
+from tune.fingerprint import fingerprint
+from tune.problem import Problem
+from tune.search import Budget, search
+from tune.shortening import shortened
+from tune.staging import Staging
+
+BATCH = 8
+H100 = load_profile("h100")
+# With these fixed, what is left of the space is small and quick to compile.
+PLAIN = {"tp": 1, "streams": {}, "bucket_mib": 1.0, "prefetch": 1, "reshard": "pass"}
+
+
+@functools.cache
+def subject(name="tiny", compute_dtype=None, layers=4):
+    with torch.device("meta"):
+        model = Transformer(preset(name, layers=layers))
+    tokens = torch.zeros(BATCH, 32, dtype=torch.long)
+    return capture_subject(model, (tokens, tokens), compute_dtype=compute_dtype)
+
+
+def problem(devices=4, fixed=None, listed=None, name="tiny", usable_bytes=None, per_node=None):
+    profile, gib = H100, None
+    if usable_bytes:
+        # A tiny model would be lost beside its communicators.
+        profile, device = overlay(H100, {"network": {"communicator": None}}), H100.device
+        taken = device.context_bytes.value + device.workspace_bytes.value
+        gib = (usable_bytes / (1 - device.allocator_headroom.value) + taken) / 2**30
+    cluster = Cluster(profile, devices_per_node=per_node, memory_gib=gib)
+    return Problem(subject(name), cluster, devices, fixed or {}, listed or {}, 32)
+
+
+def drawn(space, count):
+    draw = random.Random(0)
+    for _ in range(count):
+        yield space.nearest({axis.name: draw.choice(axis.choices) for axis in space.axes})
+
+
+def strategies(of):
+    return list(map(Estimator(of).strategy, strategy_space(of).points()))
+
+
+@pytest.mark.parametrize("name", ["tiny", "tiny-moe"])
+def test_any_wish_maps_to_a_valid_canonical_strategy(name):
+    posed, plain = problem(8, name=name, per_node=4), Strategy()
+    space, staging = strategy_space(posed), Staging(posed)
+    points = list(drawn(space, 200))
+    found = [staging.strategy(point, staging.stages(point, None)) for point in points]
+    assert all(space.nearest(point) == point for point in points)
+    for s in found:
+        assert s.devices == 8 and BATCH % (s.dp * s.microbatches) == 0
+        assert s.pp * (s.virtual_stages or 1) <= 4
+        assert s.schedule != "interleaved_1f1b" or s.virtual_stages >= 2
+        if s.pp == 1 and isinstance(s.recompute, str):
+            assert (s.schedule, s.virtual_stages, s.streams.get("pp")) == ("1f1b", None, None)
+        if s.dp == 1:
+            assert (s.zero, s.bucket_mib, s.streams.get("reduce")) == (0, None, None)
+        if s.tp == 1:
+            assert not s.sequence_parallel and "tp" not in s.streams
+        assert s.zero == 3 or s.prefetch == plain.prefetch
+        assert s.zero >= 2 or s.reshard == plain.reshard
+    assert {s.schedule for s in found} == {*FAMILIES, "auto"}
+    assert any(s.pp == 1 and s.recompute[:2] == ("full", "selective") for s in found)
+    assert {s.zero for s in found} == {0, 1, 2, 3}
+    assert {s.ep for s in found} == ({1, 2, 4} if name == "tiny-moe" else {1})
+    assert len({s.mesh_order for s in found}) > 1
+
+
+def test_one_node_has_one_mesh_order():
+    assert {point["mesh_order"] for point in strategy_space(problem(2)).points()} == {
+        ("tp", "dp", "pp")
+    }
+
+
+def test_fixed_and_listed_fields_hold_and_the_rest_is_free():
+    listed = {"schedule": ["gpipe", "zb_v"], "microbatches": [2, 4, 3], "pp": [2, 3]}
+    posed = problem(4, {**PLAIN, "zero": 2}, listed)
+    found = strategies(posed)
+    assert {(s.pp, s.dp, s.zero, s.bucket_mib) for s in found} == {(2, 2, 2, 1.0)}
+    assert {s.schedule for s in found} == {"gpipe", "zb_v"}
+    assert {s.microbatches for s in found} == {2, 4}
+    assert {s.recompute for s in found} > {"none", "selective", "full"}
+    assert [note.split(",")[0] for note in unusable_choices(posed)] == [
+        "Left out pp = 3",
+        "Left out microbatches = 3",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fixed", "listed", "message"),
+    [
+        ({}, {"pp": [3]}, "must be 4, the number of devices, but pp = 3"),
+        ({"microbatches": 3}, {}, "global batch of 8 does not divide"),
+        ({}, {"schedule": ["1f1b", "gpip"]}, "Did you mean 'gpipe'"),
+        ({"pp": 4, "schedule": "zb_v"}, {}, "too few for 8 stages"),
+        ({"ep": 2}, {}, "no experts"),
+        ({"tp": 8}, {}, "(?s)No strategy .* compiles.*its heads"),
+    ],
+)
+def test_an_impossible_space_is_refused_with_the_reason(fixed, listed, message):
+    with pytest.raises(InputError, match=message):
+        search(problem(fixed.get("tp", 4), fixed, listed))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("tiny", torch.bfloat16), ("tiny-moe", None)])
+def test_bounds_are_sound_and_estimates_are_near(name, dtype):
+    listed = {"tp": [1, 2], "schedule": list(FAMILIES)}
+    posed = Problem(subject(name, dtype, 6), Cluster(H100), 4, {}, listed)
+    estimator = Estimator(posed)
+    bounds = Bounds(posed, estimator.probes)
+    for point in drawn(strategy_space(posed).pinned({"samples": 1}), 8):
+        real = simulate(compile_subject(posed.subject, estimator.strategy(point)), posed.cluster)
+        assert 0 < bounds.step_seconds(point) <= real.step_seconds
+        assert 0 < bounds.peak_memory_bytes(point) <= real.peak_memory_bytes
+        assert 0.4 < estimator(point).step_seconds / real.step_seconds < 2.5
+        assert 0.6 < estimator(point).peak_memory_bytes / real.peak_memory_bytes < 1.6
+
+
+def test_a_shortened_model_keeps_its_first_and_last_layers_and_one_between():
+    short = shortened(subject("tiny-moe", None, 6).model)
+    assert short.stand_ins == (0, 1, 2, 2, 2, 2, 6, 7) and short.model.layers == 3
+
+
+def test_a_seed_repeats_its_search_and_no_plan_is_simulated_twice(monkeypatch):
+    simulated = []
+
+    def counting(program, *args, **options):
+        simulated.append(fingerprint(program))
+        return simulate(program, *args, **options)
+
+    monkeypatch.setattr(evaluate, "simulate", counting)
+    posed = problem(4, {"tp": 1}, {"microbatches": [1, 2]})
+    first = search(posed, Budget(9), seed=1)
+    assert len(first.candidates) == len(simulated) == len(set(simulated)) == 9
+    assert not first.exhausted
+    assert Strategy(dp=4) in {candidate.strategy for candidate in first.candidates}
+    assert search(posed, Budget(9), seed=2).trials != first.trials
+
+    # The same again, with the trials in two other processes.
+    expect, local = bench.Bench.expect, len(simulated)
+
+    def wait_for_processes(self, *args):
+        expect(self, *args)
+        assert self._ready.wait(200)
+
+    monkeypatch.setattr(bench, "_WORTH_PROCESSES_SECONDS", 0)
+    monkeypatch.setattr(bench.Bench, "expect", wait_for_processes)
+    assert search(posed, Budget(9, cores=2), seed=1).trials == first.trials
+    assert len(simulated) == local
+
+
+def test_a_deadline_ends_the_search_once_a_plan_fits():
+    found = search(problem(2), Budget(1000, deadline=time.monotonic()))
+    assert len(found.candidates) == 1
+
+
+@functools.cache
+def enumerated():
+    """Every prediction in a small space."""
+    listed = {"recompute": ["none", "full"], "microbatches": [1, 2], "schedule": list(FAMILIES)}
+    posed = problem(2, PLAIN, listed)
+    programs = [compile_subject(posed.subject, strategy) for strategy in {*strategies(posed)}]
+    return posed, [simulate(program, posed.cluster) for program in programs]
+
+
+@pytest.mark.parametrize("limited", [False, True])
+def test_the_search_finds_the_optimum_within_the_memory_limit(limited):
+    posed, predictions = enumerated()
+    peaks = sorted(prediction.peak_memory_bytes for prediction in predictions)
+    limit = peaks[len(peaks) // 4 if limited else -1] + 16
+    fitting = [p.step_seconds for p in predictions if p.peak_memory_bytes <= limit]
+    assert limited == (min(fitting) > min(p.step_seconds for p in predictions))
+    posed = problem(2, posed.fixed, posed.listed, usable_bytes=limit)
+    found = search(posed, Budget(len(predictions) // 3))
+    assert found.candidates[0].predicted.step_seconds == pytest.approx(min(fitting), rel=1e-5)
+    assert all(candidate.predicted.fits for candidate in found.candidates)
+
+
+def test_the_search_counts_each_plans_own_communicators():
+    """ZeRO-3 has the least tensors here, but needs a second communicator."""
+    fixed, listed = {**PLAIN, "pp": 1, "recompute": "none", "microbatches": 1}, {"zero": [1, 3]}
+    gib = 2 + 1.5 * H100.network.communicator.collective_bytes.value / 2**30
+    posed = Problem(subject(layers=48), Cluster(H100, memory_gib=gib), 2, fixed, listed, 32)
+    estimator, evaluator = Estimator(posed), evaluate.Evaluator(posed)
+    for point in strategy_space(posed).points():
+        seen = evaluator.inspect(estimator.strategy(point))
+        assert seen.usable_memory_bytes == estimator(point).usable_memory_bytes
+        assert seen.fits == (point["zero"] == 1)
+    assert {found.strategy.zero for found in search(posed, Budget(4)).candidates} == {1}
+
+
+def test_a_small_space_is_exhausted():
+    posed = problem(2, {**PLAIN, "pp": 1, "recompute": "none"}, {"microbatches": [1, 2]})
+    found = search(posed, Budget(1000))
+    assert found.exhausted
+    tried = {(t.strategy.zero, t.strategy.microbatches) for t in found.trials}
+    assert tried == set(itertools.product(range(4), (1, 2)))
+
+
+def test_only_as_many_layers_recompute_as_memory_demands():
+    fixed = {**PLAIN, "pp": 1, "zero": 0, "microbatches": 1}
+    roomy = search(problem(2, fixed), Budget(4)).candidates[0]
+    assert roomy.strategy.recompute == "none"
+    tight = problem(2, fixed, usable_bytes=0.99 * roomy.predicted.peak_memory_bytes)
+    best = search(tight).candidates[0]
+    assert best.predicted.fits and {*best.strategy.recompute} == {"selective", "none"}
+
+
+def test_a_refused_degree_costs_no_trial():
+    """The model has four heads, which eight ranks cannot share."""
+    found = search(problem(8, listed={"tp": [1, 8]}), Budget(6))
+    assert "heads" in found.refusals[0]
+    assert {trial.strategy.tp for trial in found.trials} == {1}
+
+
+def test_what_the_state_bound_rules_out_is_not_simulated():
+    state = 16 * subject().model.parameters
+    found = search(problem(4, {**PLAIN, "pp": 1}, usable_bytes=0.9 * state), Budget(4))
+    assert 0 not in {trial.strategy.zero for trial in found.trials}
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_with_a_directive_file_only_buckets_streams_and_microbatches_vary(tmp_path, split):
+    directives = [
+        {"op": "place", "filter": {}, "devices": [0, 1]},
+        {"op": "replicate", "filter": {}, "devices": [0, 1]},
+        *[{"op": "split", "filter": {}, "dim_name": "MB", "num_microbatches": 2}] * split,
+    ]
+    (tmp_path / "dp.json").write_text(json.dumps(directives))
+    fixed = {"directives": str(tmp_path / "dp.json"), "zero": 0}  # as best.toml has it
+    found = search(problem(2, fixed))
+    fields = [candidate.strategy.as_dict() for candidate in found.candidates]
+    varied = {name for a in fields for name in a if any(a[name] != b.get(name) for b in fields)}
+    assert found.exhausted
+    assert varied == {"bucket_mib", "streams"} | (set() if split else {"microbatches"})

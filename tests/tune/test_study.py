@@ -1,0 +1,137 @@
+"""The stored study: resuming it, copying it, and what may be in its folder already."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import optuna
+import pytest
+from optuna.storages.journal import JournalFileBackend
+
+import tune
+from piper.errors import InputError
+from piper.job import load_job
+from profiles import load_profile, overlay, save_profile
+from tests.tune.test_command import JOB, gib_for
+from tune import evaluate
+from tune.journal import journal_at
+from tune.study import Record
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("job.toml").write_text(JOB)
+
+
+def tuned(trials, out="out", job="job.toml", **options):
+    return tune.tune_job(load_job(job), trials=trials, validate=0, out=out, **options)
+
+
+def studies(out="out"):
+    """As optuna-dashboard opens them."""
+    storage = optuna.storages.JournalStorage(JournalFileBackend(f"{out}/study.log"))
+    names = optuna.get_all_study_names(storage)
+    return [optuna.load_study(study_name=name, storage=storage) for name in names]
+
+
+def test_a_killed_search_goes_on_to_the_same_result(monkeypatch):
+    log, on_disk, add = Path("out/study.log"), [], Record.add
+
+    def watched(self, trial):
+        add(self, trial)
+        on_disk.append(log.read_bytes())
+
+    monkeypatch.setattr(Record, "add", watched)
+    whole = tuned(8)
+    log.write_bytes(on_disk[5][:-90])  # as a kill leaves it, in the middle of the sixth trial
+    on_disk.clear()
+    resumed = tuned(8)
+    (study,) = studies()
+    assert resumed.candidates == whole.candidates
+    assert len(on_disk) == whole.outcomes.total() - 5
+    assert study.best_value == resumed.best.predicted.step_seconds
+    assert study.user_attrs["job"]["version"] == 1
+
+
+def test_a_copied_search_is_taken_up_without_a_new_trial():
+    first = tuned(3)
+    shutil.copytree("out", "elsewhere/out")
+    shutil.copy("job.toml", "elsewhere")
+    assert tuned(0, "elsewhere/out", "elsewhere/job.toml").candidates == first.candidates
+    assert Path("elsewhere/out/study.log").read_bytes() == Path("out/study.log").read_bytes()
+    with pytest.raises(InputError, match="differs in its seed"):
+        tuned(0, "elsewhere/out", seed=1)
+
+
+def test_a_study_from_before_communicators_were_counted_is_taken_up(monkeypatch):
+    """Its profile lacks the later figures, and its trials their usable memory."""
+    later = {
+        "device": {"workspace_bytes": None, "strided_elements_per_second": None},
+        "network": {"communicator": None},
+        "interference": {"waiting": None},
+    }
+    save_profile(overlay(load_profile("h100"), later), "older.json")
+    Path("job.toml").write_text(JOB.replace("h100", "older.json"))
+
+    def figures_then(profile):
+        return profile.model_dump(mode="json", exclude={k: {*keys} for k, keys in later.items()})
+
+    def trial_then(*, user_attrs, **fields):
+        del user_attrs["usable_memory_bytes"]
+        return optuna.trial.create_trial(user_attrs=user_attrs, **fields)
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("tune.study._figures", figures_then)
+        earlier.setattr("tune.study.create_trial", trial_then)
+        first = tuned(3)
+    assert tuned(0).candidates == first.candidates
+    assert len(tuned(5).candidates) == 5 and len(studies()) == 1
+
+
+def test_another_jobs_study_is_kept_and_not_mixed_in():
+    first = tuned(2)
+    Path("other.toml").write_text(JOB.replace("h100", "a100"))
+    assert len(tuned(2, job="other.toml").candidates) == 2
+    assert tuned(0).candidates == first.candidates
+    assert len(studies()) == 2
+
+
+def test_a_study_whose_predictions_no_longer_hold_is_kept_and_begun_anew(monkeypatch):
+    before = tuned(2).best.predicted.step_seconds
+    simulate = evaluate.simulate
+
+    def slower(*args, **options):
+        prediction = simulate(*args, **options)
+        return replace(prediction, step_seconds=2 * prediction.step_seconds)
+
+    monkeypatch.setattr(evaluate, "simulate", slower)
+    assert tuned(2).best.predicted.step_seconds == 2 * before
+    assert [study.best_value for study in studies()] == [before, 2 * before]
+
+
+@pytest.mark.parametrize("text", [b"my notes", b"a\nb\n", b"{}\n", b"[1]\n", b"\xff\xfe{\n\x00"])
+def test_a_file_that_is_no_study_is_set_aside(text):
+    Path("out").mkdir()
+    Path("out/study.log").write_bytes(text)
+    tuned(1)
+    assert Path("out/study.log.damaged-1").read_bytes() == text
+    assert len(studies()[0].trials) == 1
+    assert json.loads(Path("out/result.json").read_text())["trials"] == 1
+
+
+def test_two_searches_do_not_share_a_folder():
+    Path("out").mkdir()
+    with journal_at(Path("out/study.log")), pytest.raises(InputError, match="Another piper-tune"):
+        tuned(1)
+
+
+def test_a_search_in_which_nothing_fits_is_resumed_too():
+    Path("job.toml").write_text(
+        JOB.replace("devices = 2", f"devices = 2\nmemory_gib = {gib_for(0.1)}")
+    )
+    for _ in range(2):
+        with pytest.raises(InputError, match="No strategy tried fits"):
+            tuned(2)
+    assert len(studies()) == 1
