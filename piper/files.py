@@ -1,9 +1,11 @@
 """Writing results to files."""
 
+import contextlib
 import json
 import math
+import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +46,22 @@ def prepare_folder(folder: Path, *names: str) -> None:
         ) from None
 
 
-def write_text(path: Path, text: str) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a file to write, which takes the place of `path` only once it is whole and on disk."""
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=path.parent) as folder:
+        yield (draft := Path(folder, path.name))
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def write_text(path: Path, text: str | Iterable[str]) -> None:
     try:
-        path.write_text(text + "\n", encoding="utf-8")
+        with (
+            replacing(path) as draft,
+            draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
+        ):
+            file.writelines([text] if isinstance(text, str) else text)
     except OSError as error:
         raise RunError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,8 +1,6 @@
-"""Times, sizes and strategies as people read them."""
+"""Times, sizes and rates as people read them."""
 
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from rich.table import Table
 
@@ -37,25 +35,6 @@ def devices_text(devices: Sequence[int]) -> str:
     lasts = sorted(device for device in members if device + 1 not in members)
     runs = [str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)]
     return ", ".join(runs if len(runs) <= 3 else [*runs[:2], "...", runs[-1]])
-
-
-def strategy_text(fields: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={_value_text(value)}" for key, value in fields.items())
-
-
-def _value_text(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return ",".join(f"{key}:{inner}" for key, inner in value.items())
-    if isinstance(value, list | tuple):
-        return ",".join(map(str, value))
-    if isinstance(value, bool):
-        return str(value).lower()
-    return f"{value:g}" if isinstance(value, float) else str(value)
-
-
-def terms_of(strategy: str) -> list[str]:
-    """The `key=value` terms of `strategy_text`, whose values may hold spaces."""
-    return re.split(r" (?=\w+=)", strategy)
 
 
 def rates_text(samples_per_second: float, tokens_per_second: float | None) -> str:

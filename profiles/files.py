@@ -3,8 +3,6 @@
 import functools
 import json
 import os
-import uuid
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -13,12 +11,13 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from piper.errors import InputError, suggest
+from piper.files import replacing
+from piper.inputs.json_files import read_json
 from profiles.format import VERSION, Profile, Tables
 
 SHIPPED = ("a100", "h100", "h200", "b200")
 SHIPPED_FOLDER = Path(__file__).parent / "shipped"
-MAX_BYTES = 32 * 2**20
-MAX_DEPTH = 32
+MAX_MIB = 32
 _LINE_WIDTH = 100
 
 
@@ -41,14 +40,10 @@ def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
     """Write `profile`. A reader sees the old file or the new one, never a part."""
     path = Path(path)
     data = {"version": VERSION, **profile.model_dump(mode="json", exclude_defaults=True)}
-    draft = path.parent / f".{uuid.uuid4().hex}.draft"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(path) as draft:
             draft.write_text(_layout(data) + "\n", encoding="utf-8")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"{path}: cannot write the profile: {error.strerror}.") from None
 
@@ -92,7 +87,9 @@ def _shipped(name: str) -> Profile:
 
 
 def _read(path: Path) -> Profile:
-    data = _parse(path)
+    if not path.is_file():
+        raise InputError(f"{path}: this is not a plain file. Name a profile's JSON file.")
+    data = read_json(path, "profile", MAX_MIB)
     if not isinstance(data, dict) or type(data.get("version")) is not int:
         raise InputError(f'{path}: a profile is a JSON object with "version": {VERSION}.')
     if data["version"] > VERSION:
@@ -101,49 +98,6 @@ def _read(path: Path) -> Profile:
             f"{VERSION}. Upgrade Piper."
         )
     return _validated(data, str(path))
-
-
-def _parse(path: Path) -> Any:
-    if not path.is_file():
-        raise InputError(f"{path}: this is not a plain file. Name a profile's JSON file.")
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path}: a profile may have at most {MAX_BYTES // 2**20} MiB.")
-        # Given bytes, json detects UTF-8, UTF-16 and their byte order marks.
-        return parsed_json(path, path.read_bytes(), "profile", object_pairs_hook=_unique)
-    except OSError as error:
-        raise InputError(f"{path}: cannot read the profile: {error.strerror}.") from None
-
-
-def parsed_json(path: Path, text: str | bytes, what: str, **options: Any) -> Any:
-    """The `text` of the file `path`, which should hold a `what`. `options` go to `json.loads`."""
-    deep = InputError(f"{path}: nested more than {MAX_DEPTH} deep, so it is not a {what}.")
-    try:
-        data = json.loads(text, **options)
-    except RecursionError:
-        raise deep from None
-    except ValueError as error:
-        raise InputError(f"{path}: this is not valid JSON, or it is cut off: {error}.") from None
-    if _too_deep(data):
-        raise deep
-    return data
-
-
-def _too_deep(data: Any) -> bool:
-    """Whether parsed JSON has objects and lists within each other more than MAX_DEPTH deep."""
-    level = [data] if isinstance(data, dict | list) else []
-    for _ in range(MAX_DEPTH):
-        inside = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [value for values in inside for value in values if isinstance(value, dict | list)]
-    return bool(level)
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key '{key[:80]}' appears twice in one object")
-    return found
 
 
 def _validated(data: Any, where: str) -> Profile:

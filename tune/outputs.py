@@ -47,7 +47,7 @@ def write(job: Job, result: Result, out: Path) -> None:
         strategy = Strategy(directives=str(out / BEST_DIRECTIVES))
     write_job(job, strategy, out / BEST_JOB)
     with contextlib.suppress(InputError):  # not every plan has this form
-        write_text(out / CSV_FILE, schedule_csv(program).rstrip("\n"))
+        write_text(out / CSV_FILE, schedule_csv(program))
     if result.refined:
         save_profile(result.refined.profile, out / REFINED_PROFILE)
-    write_text(out / RESULT, json_text(result.as_dict()))
+    write_text(out / RESULT, json_text(result.as_dict()) + "\n")

@@ -5,12 +5,12 @@ import functools
 import hashlib
 import os
 import pickle
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+from piper.files import replacing
 from piper.ir.model import Model
 
 _FORMAT_VERSION = 1
@@ -32,9 +32,8 @@ def remembered(identity: str, capture: Callable[[], Model]) -> Model:
     model = capture()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            pickle.dump(model, file)
-        Path(file.name).replace(path)
+        with replacing(path) as draft:
+            draft.write_bytes(pickle.dumps(model))
     return model
 
 

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from piper.schedules.strategy import Strategy
+
 _PANELS = {"model": "Job", "cluster": "Job", "train": "Job", "strategy": "Strategy"}
 
 
@@ -54,20 +56,10 @@ JOB_FLAGS = (
     Flag("train.global_batch", int, "Samples in a step, over all devices."),
     Flag("train.data", str, "Text, JSON Lines or token files, or file.py:function."),
 )
-STRATEGY_FLAGS = (
-    Flag("strategy.pp", int, "Pipeline-parallel degree."),
-    Flag("strategy.dp", int, "Data-parallel degree."),
-    Flag("strategy.tp", int, "Tensor-parallel degree."),
-    Flag("strategy.ep", int, "Expert-parallel degree, carved out of dp × tp."),
-    Flag("strategy.schedule", str, "Pipeline schedule, such as 1f1b, dualpipev or auto."),
-    Flag("strategy.virtual_stages", int, "Stages on each device."),
-    Flag("strategy.microbatches", int, "Microbatches for each replica and step."),
-    Flag("strategy.in_flight", float, "For auto: microbatches whose activations a device keeps."),
-    Flag("strategy.zero", int, "ZeRO level, 0 to 3."),
-    Flag("strategy.recompute", str, "none, selective or full."),
-    Flag("strategy.sequence_parallel", bool, "Shard the sequence between tensor-parallel regions."),
-    Flag("strategy.bucket_mib", float, "Size of a gradient bucket."),
-    Flag("strategy.directives", str, "A directive file."),
+STRATEGY_FLAGS = tuple(
+    Flag(f"strategy.{name}", declared.flag, declared.help)
+    for name, declared in Strategy.declarations().items()
+    if declared.flag
 )
 RUN_FLAGS = (
     Flag("train.steps", int, "The step to train up to."),

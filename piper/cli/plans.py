@@ -1,19 +1,16 @@
-"""A job's one strategy: compiling it, naming it, and writing its plans for people to read."""
+"""A job's one strategy: compiling it, and writing its plans for people to read."""
 
 from pathlib import Path
-from typing import Any
 
 from piper.capture.subject import Subject
 from piper.directives.files import write_directives
-from piper.errors import RunError
 from piper.files import write_text
-from piper.inputs.text import shown
 from piper.ir.analysis.listing import listing
 from piper.ir.plan import Program
 from piper.job import Job
 from piper.progress import note, progress
 from piper.schedules.strategy import Strategy
-from piper.text import devices_text, strategy_text
+from piper.text import devices_text
 
 DIRECTIVES_FILE = "directives.json"
 PLANS_FILE = "plans.txt"
@@ -35,21 +32,7 @@ def title(job: Job, program: Program, hardware: str) -> str:
     return f"{job.name} on {program.devices} × {hardware}, {program.global_batch} samples a step"
 
 
-def brief(strategy: Strategy) -> str:
-    """The fields that differ from their defaults."""
-    defaults = Strategy().as_dict()
-    fields: dict[str, Any] = {k: v for k, v in strategy.as_dict().items() if v != defaults.get(k)}
-    if strategy.directives:
-        fields["directives"] = shown(Path(strategy.directives))
-    elif strategy.pp > 1:
-        fields["schedule"] = strategy.schedule
-    return strategy_text(fields) or "one device"
-
-
 def write_plans(program: Program, folder: Path) -> None:
-    try:
-        write_directives(program.directives, folder / DIRECTIVES_FILE)
-    except OSError as error:
-        raise RunError(f"Cannot write {folder / DIRECTIVES_FILE}: {error.strerror}.") from None
+    write_directives(program.directives, folder / DIRECTIVES_FILE)
     parts = [f"# devices {devices_text(plan.devices)}\n{listing(plan)}" for plan in program.plans]
-    write_text(folder / PLANS_FILE, "\n\n".join([f"# version {_LISTING_VERSION}", *parts]))
+    write_text(folder / PLANS_FILE, "\n\n".join([f"# version {_LISTING_VERSION}", *parts]) + "\n")

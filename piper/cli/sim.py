@@ -12,7 +12,6 @@ from piper.errors import InputError
 from piper.files import json_text, prepare_folder, write_text
 from piper.progress import note
 from piper.report import files, results
-from piper.text import terms_of
 
 if TYPE_CHECKING:
     from piper.ir.plan import Program
@@ -64,18 +63,18 @@ def predict(
     cluster, states = cluster_for(job, [program]), job.train.optimizer_states
     with job.places.blame("cluster"):
         explanation = explain(simulate(program, cluster, optimizer_states=states, timeline=True))
-    tokens, brief = job.tokens_per_step(subject), plans.brief(strategy)
+    tokens = job.tokens_per_step(subject)
     data = {**summary_data(explanation, tokens), "strategy": strategy.as_dict()}
     title = plans.title(job, program, cluster.profile.name)
     last = "For the report, the trace and the plans, give --out DIR."
     if out is not None:
-        write_text(out / PREDICTION_FILE, json_text(data))
+        write_text(out / PREDICTION_FILE, json_text(data) + "\n")
         plans.write_plans(program, out)
-        page = prediction_page(explanation, title, terms_of(brief), tokens)
+        page = prediction_page(explanation, title, strategy.terms(), tokens)
         _write_pictures(out, explanation, page, dag)
         names += _write_schedule(out, program)
         last = f"Open {out / files.REPORT_FILE}. Beside it are {', '.join(names[1:])}."
-    parts = summary(explanation, brief, data["tokens_per_second"])
+    parts = summary(explanation, str(strategy), data["tokens_per_second"])
     return output.Report(data, [f"Simulated: {title}", *parts, "", last])
 
 
@@ -85,10 +84,10 @@ def _write_pictures(out: Path, explanation: "Explanation", page: "Page", device:
     from piper.report.totals import operation_rows
 
     catalogue, recordings = explanation.catalogue, [explanation.recording]
-    files.write(out / files.REPORT_FILE, page.html())
-    files.write(out / files.TRACE_FILE, trace(catalogue, recordings))
-    files.write(out / files.OPERATIONS_FILE, files.csv_text(operation_rows(catalogue, recordings)))
-    files.write(out / files.DAG_FILE, dot(catalogue, device) + "\n")
+    write_text(out / files.REPORT_FILE, page.html())
+    write_text(out / files.TRACE_FILE, trace(catalogue, recordings))
+    write_text(out / files.OPERATIONS_FILE, files.csv_text(operation_rows(catalogue, recordings)))
+    write_text(out / files.DAG_FILE, dot(catalogue, device) + "\n")
 
 
 def _write_schedule(out: Path, program: "Program") -> list[str]:
@@ -102,5 +101,5 @@ def _write_schedule(out: Path, program: "Program") -> list[str]:
         if len(program.plans) > 1:
             note(f"No {CSV_FILE}: {error}")
         return []
-    files.write(out / CSV_FILE, text)
+    write_text(out / CSV_FILE, text)
     return [CSV_FILE]

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, PlainValidator
 
-from piper.directives.fields import MAX_DEVICES
 from piper.errors import InputError
 from piper.ir.dag import PASSES, Dag, Node
 from piper.ir.filters import ABSENT, ANY, Filter, Matcher
+from piper.ir.mesh import MAX_DEVICES
 
 
 def _checked_filter(value: Any) -> Filter:

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, StrictInt
 
-MAX_DEVICES = 1 << 20
 MAX_MICROBATCHES = 1 << 16
 
 

@@ -1,37 +1,50 @@
 """Reading text as editors on any system save it."""
 
-import codecs
+import io
 import json
+import re
 from pathlib import Path
+from typing import Any, TextIO
 
 from piper.errors import InputError
 
-WHERE_PATHS_START = "Paths in a job file start from its folder, so mend them if it has moved."
+WHERE_PATHS_START = "Paths in a job file start from its folder, so fix them if it has moved."
+# Bytes that are not UTF-8 are read as lone surrogates.
+_UNREADABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def as_text(raw: Any, errors: str = "surrogateescape") -> TextIO:
+    """A buffered file of UTF-8, UTF-16 or UTF-32, without its byte order mark and with LF ends."""
+    return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors)
+
+
+def decoded(data: bytes, errors: str = "surrogateescape") -> str:
+    return as_text(io.BufferedReader(io.BytesIO(data)), errors).read()
 
 
 def read_text(path: Path, what: str, max_mib: int) -> str:
-    """UTF-8, UTF-16 or UTF-32 text, without its byte order mark and with LF line ends."""
     try:
         with path.open("rb") as file:
-            raw = file.read(max_mib * 2**20 + 1)
+            data = file.read(max_mib * 2**20 + 1)
+        if len(data) > max_mib * 2**20:
+            raise InputError(f"{shown(path)}: a {what} may have at most {max_mib} MiB.")
+        text = decoded(data)
+    except UnicodeError:
+        raise InputError(f"{shown(path)}: the {what} is not text. Save it as UTF-8.") from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise InputError(f"{shown(path)}: cannot read the {what}: {cause}.") from None
-    if len(raw) > max_mib * 2**20:
-        raise InputError(f"{shown(path)}: a {what} may have at most {max_mib} MiB.")
-    encoding = json.detect_encoding(raw)
-    if encoding == "utf-8-sig":
-        raw, encoding = raw.removeprefix(codecs.BOM_UTF8), "utf-8"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+    check_readable(text, path, what)
+    return text
+
+
+def check_readable(text: str, path: Path, what: str, first_line: int = 1, advice: str = "") -> None:
+    if found := _UNREADABLE.search(text):
+        line = first_line + text.count("\n", 0, found.start())
+        fault = "holds binary data" if "\0" in text else "is not UTF-8 text"
         raise InputError(
-            f"{shown(path)}, line {line}: the {what} is not UTF-8 text. Save it as UTF-8."
-        ) from None
-    if "\0" in text:
-        raise InputError(f"{shown(path)}: the {what} holds binary data. Name a UTF-8 text file.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+            f"{shown(path)}, line {line}: the {what} {fault}. Save it as UTF-8{advice}."
+        )
 
 
 def shown(path: Path) -> Path:

@@ -74,7 +74,7 @@ class Job(JobSpec):
                 f"devices = {self.cluster.devices}, but the directives use {program.devices}. "
                 "Make them agree, or leave devices out.",
             )
-        found = {"pp": program.devices // (program.replicas * program.tp), "dp": program.replicas}
+        found = {"pp": len(program.plans), "dp": program.replicas}
         for key, degree in found.items() if strategy.directives else ():
             if (given := getattr(strategy, key)) not in (1, degree):
                 message = f"{key} = {given}, but the directives have {degree}. Leave {key} out."

@@ -4,20 +4,23 @@ import difflib
 from collections.abc import Collection
 from typing import Any
 
+from pydantic import BaseModel
+
 from piper.errors import InputError, suggest
 from piper.inputs.places import Places
-from piper.job.tables import ClusterTable, ModelTable, Table, TrainTable
+from piper.job.tables import ClusterTable, ModelTable, TrainTable
+from piper.schedules.strategy import Strategy
 
-_KINDS: dict[str, type[Table]] = {"model": ModelTable, "cluster": ClusterTable, "train": TrainTable}
+_KINDS: dict[str, type[BaseModel]] = {
+    "model": ModelTable,
+    "cluster": ClusterTable,
+    "train": TrainTable,
+}
 TABLES = (*_KINDS, "strategy", "search")
 
 
 def _keys(table: str) -> Collection[str]:
-    if table in _KINDS:
-        return _KINDS[table].model_fields
-    from piper.schedules.strategy import Strategy  # not sooner, for it brings in torch
-
-    return Strategy.model_fields
+    return _KINDS.get(table, Strategy).model_fields
 
 
 def check_keys(tables: dict[str, dict[str, Any]], places: Places) -> None:

@@ -7,7 +7,7 @@ import tomllib
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
@@ -27,9 +27,9 @@ from piper.job.tables import (
     TrainTable,
     function_in,
 )
+from piper.schedules.strategy import Strategy
 
 _MAX_MIB = 1
-_LIST_FIELDS = ("recompute", "stage_layers", "mesh_order")
 _OTHER_FILES = {
     ".json": "Give a schedule with --directives, a profile with --profile, a model with --model.",
     ".py": "Give a model with --model file.py:function.",
@@ -191,12 +191,15 @@ def _check_strategy(job: Job) -> None:
 
 def _check_field(places: Places, table: str, key: str, value: Any) -> None:
     """Check a value on its own. Whether it goes with the others shows once all are chosen."""
-    from piper.schedules.strategy import Strategy
-
     try:
         # With a directive file, Strategy does not compare one degree with another.
         Strategy(**{"directives": "any", key: value})
     except InputError as error:
         hint = " Choices belong under [search]." if isinstance(value, list) else ""
-        is_choices = table == "strategy" and key not in _LIST_FIELDS
+        is_choices = table == "strategy" and not _takes_list(key)
         raise places.error(f"{table}.{key}", f"{error}{hint if is_choices else ''}") from None
+
+
+def _takes_list(key: str) -> bool:
+    kind = Strategy.model_fields[key].annotation
+    return tuple in map(get_origin, (kind, *get_args(kind)))

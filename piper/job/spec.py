@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from piper.errors import InputError
+from piper.inputs.json_files import read_json
 from piper.inputs.places import Places
-from piper.inputs.text import read_text, shown
+from piper.inputs.text import shown
+from piper.ir.mesh import AXES, Mesh, times
 from piper.job.tables import LOCAL, ClusterTable, Dtype, ModelTable, TrainTable
-
-if TYPE_CHECKING:
-    from piper.schedules.strategy import Strategy
+from piper.schedules.strategy import Strategy
 
 _LEAST_DEFAULT_BATCH = 8
 _PROFILE_MIB = 32
@@ -53,11 +52,9 @@ class JobSpec:
 
             return not torch.cuda.device_count()
         # A shipped profile is a GPU's, and a bad file is refused where it is used.
-        with contextlib.suppress(InputError, ValueError, LookupError, TypeError, RecursionError):
+        with contextlib.suppress(InputError, LookupError, TypeError):
             if (path := Path(self.cluster.profile)).is_absolute():
-                return (
-                    json.loads(read_text(path, "profile", _PROFILE_MIB))["device"]["kind"] == "cpu"
-                )
+                return read_json(path, "profile", _PROFILE_MIB)["device"]["kind"] == "cpu"
         return False
 
     @property
@@ -66,8 +63,8 @@ class JobSpec:
         if self.train.global_batch or self.model.function:
             return self.train.global_batch
         devices = self._devices(None)
-        replicas = max(1, devices // self._degree("pp", "tp"))
-        unit = math.lcm(devices, replicas * self._degree("microbatches"))
+        replicas = max(1, devices // self._mesh.replica_devices)
+        unit = math.lcm(devices, replicas * self.strategy.get("microbatches", 1))
         if self.cluster.devices is None:  # leave a search room for any usual number of devices
             return math.lcm(unit, _LEAST_DEFAULT_BATCH)
         return unit * math.ceil(_LEAST_DEFAULT_BATCH / unit)
@@ -77,8 +74,6 @@ class JobSpec:
 
         A job that gives neither `devices` nor `dp` has `default_devices`, or else as few as it can.
         """
-        from piper.schedules.strategy import Strategy
-
         fields = dict(self.strategy)
         if "directives" not in fields:
             fields["dp"] = self._replicas(self._devices(default_devices))
@@ -88,24 +83,24 @@ class JobSpec:
             key = self.places.named_in("strategy", self.strategy, str(error))
             raise self.places.error(key, str(error)) from None
 
-    def _degree(self, *keys: str) -> int:
-        return math.prod(int(self.strategy.get(key, 1)) for key in keys)
+    @property
+    def _mesh(self) -> Mesh:
+        return Mesh.of(self.strategy)
 
     def _devices(self, default: int | None) -> int:
         if self.cluster.devices:
             return self.cluster.devices
         if "dp" in self.strategy:
-            return self._degree("pp", "dp", "tp")
-        return default or self._degree("pp") * math.lcm(self._degree("tp"), self._degree("ep"))
+            return self._mesh.devices
+        return default or self._mesh.least_devices
 
     def _replicas(self, devices: int) -> int:
-        keys = [key for key in ("pp", "dp", "tp") if key in self.strategy]
-        used = self._degree(*keys)
+        keys, used = [key for key in AXES if key in self.strategy], self._mesh.devices
         if devices % used or ("dp" in keys and used != devices):
-            product = " × ".join(f"{key} {self.strategy[key]}" for key in keys)
+            given = times([f"{key} {self.strategy[key]}" for key in keys])
             fault = "is not" if "dp" in keys else "does not divide"
             raise self.places.error(
                 f"strategy.{keys[0]}",
-                f"{product} {fault} the job's {devices} devices. Make pp × dp × tp equal devices.",
+                f"{given} {fault} the job's {devices} devices. Make {times(AXES)} equal devices.",
             )
-        return devices // self._degree("pp", "tp")
+        return devices // self._mesh.replica_devices

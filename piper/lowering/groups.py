@@ -1,28 +1,13 @@
 """Device groups, and the channels within and between them."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from piper.errors import InputError
 from piper.ir.buffer import Channel
 from piper.ir.dag import Devices, Placement, Sharding
-
-# Arrays, so that a hundred thousand devices take no noticeable time.
-Numbers = NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class Axis:
-    """A division of a group into teams of `size` devices that lie `stride` positions apart."""
-
-    size: int = 1
-    stride: int = 1
-
-    def teams(self, devices: Numbers) -> Numbers:
-        return devices.reshape(-1, self.size, self.stride).swapaxes(1, 2).reshape(-1, self.size)
+from piper.ir.mesh import Axis, Numbers
 
 
 class Groups:
@@ -89,11 +74,13 @@ class Groups:
         last = (mine or shardings)[-1]
         if last.devices == devices:
             return Axis(last.size), last
-        teams = {frozenset(team) for s in mine for team in Axis(s.size).teams(np.array(s.devices))}
+        process_groups = {
+            frozenset(members) for s in mine for members in Axis(s.size).groups(np.array(s.devices))
+        }
         for stride in range(1, len(devices) + 1):
             axis = Axis(last.size, stride)
-            if len(devices) % (axis.size * stride) == 0 and teams == {
-                *map(frozenset, axis.teams(self._numbers[group]))
+            if len(devices) % (axis.size * stride) == 0 and process_groups == {
+                *map(frozenset, axis.groups(self._numbers[group]))
             }:
                 return axis, last
         raise InputError(
@@ -112,7 +99,7 @@ class Groups:
         """Among the devices that hold the parts of one tensor."""
         key = ("within", group, axis, stream)
         if key not in self.channels:
-            self._open(key, axis.teams(self._numbers[group]), (group,), stream)
+            self._open(key, axis.groups(self._numbers[group]), (group,), stream)
         return self.channels[key]
 
     def replicas(self, group: int, axis: Axis, stream: str) -> Channel | None:
@@ -123,7 +110,7 @@ class Groups:
             return self.within(group, Axis(self.size), stream)
         key = ("replicas", group, axis, stream)
         if key not in self.channels:
-            self._open(key, axis.teams(self._numbers[group]).T, (group,), stream)
+            self._open(key, axis.groups(self._numbers[group]).T, (group,), stream)
         return self.channels[key]
 
     def across(self, ends: tuple[tuple[int, str], ...]) -> Channel:
@@ -147,8 +134,10 @@ class Groups:
             self._open(key, everyone, tuple(range(len(self.devices))), stream)
         return self.channels[key]
 
-    def _open(self, key: Hashable, teams: Numbers, plans: tuple[int, ...], stream: str) -> None:
-        self.channels[key] = Channel(f"{stream} {_brief(teams[0])}", teams, plans)
+    def _open(
+        self, key: Hashable, process_groups: Numbers, plans: tuple[int, ...], stream: str
+    ) -> None:
+        self.channels[key] = Channel(f"{stream} {_brief(process_groups[0])}", process_groups, plans)
 
 
 def _brief(devices: Devices | Numbers) -> str:

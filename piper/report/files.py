@@ -1,11 +1,8 @@
-"""Writing a report's files. Each takes the place of an earlier one only once it is whole."""
+"""The names of a report's files, and its tables as CSV."""
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-
-from piper.errors import RunError
+from collections.abc import Mapping, Sequence
 
 REPORT_FILE = "report.html"
 TRACE_FILE = "trace.json"
@@ -14,18 +11,6 @@ DAG_FILE = "dag.dot"
 
 CSV_VERSION = 1
 _FORMULA_SIGNS = ("=", "+", "-", "@")
-
-
-def write(path: Path, text: str | Iterable[str]) -> None:
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            file.writelines([text] if isinstance(text, str) else text)
-        draft.replace(path)
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def csv_text(rows: Sequence[Mapping[str, object]]) -> str:

@@ -10,13 +10,7 @@ from piper.ir.model import Model
 from piper.schedules import expand
 from piper.schedules.families import FAMILIES, Builder, Pipeline, build
 from piper.schedules.strategy import Strategy
-
-_STREAM_KEYS = {
-    "place": {"pp": "stream"},
-    "replicate": {"reduce": "reduce_stream", "gather": "gather_stream"},
-    "shard": {"ep": "stream"},
-    "shard_tensor": {"tp": "stream"},
-}
+from piper.schedules.streams import STREAM_USES
 
 
 def completed(strategy: Strategy, path: str, model: Model) -> list[Entry]:
@@ -55,9 +49,10 @@ def _lacks_order(entries: Sequence[Entry]) -> bool:
 
 
 def _overridden(entry: Entry, strategy: Strategy) -> Entry:
-    keys = _STREAM_KEYS.get(entry.raw["op"], {})
     changes: dict[str, object] = {
-        keys[k]: name for k, name in strategy.streams.items() if k in keys
+        STREAM_USES[kind].key: name
+        for kind, name in strategy.streams.items()
+        if STREAM_USES[kind].directive == entry.raw["op"]
     }
     if entry.raw["op"] == "replicate" and strategy.bucket_mib is not None:
         changes["bucket_size"] = strategy.bucket_mib

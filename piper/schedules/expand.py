@@ -5,20 +5,13 @@ from typing import Any
 
 from piper.directives.stages import balanced_layers, check_stage_count, stage_of_chunks
 from piper.errors import InputError
-from piper.ir.instructions import COMPUTE_STREAM
 from piper.ir.model import Model
 from piper.schedules.families import Pipeline, build
 from piper.schedules.strategy import Strategy
+from piper.schedules.streams import STREAM_USES
 
 Raw = dict[str, Any]
 
-_DEFAULT_STREAMS = {
-    "pp": "pp_stream",
-    "reduce": "dp_stream",
-    "gather": "gather_stream",
-    "ep": "ep_stream",
-    "tp": COMPUTE_STREAM,
-}
 _ZERO_KEYS = (None, "shard_optimizer", "shard_grads", "shard_params")
 
 
@@ -35,7 +28,7 @@ def expand(strategy: Strategy, model: Model) -> list[Raw]:
         )
     check_stage_count(model, strategy.pp, spare=2 if strategy.stage_layers else 0)
     pipeline = build(strategy.schedule, strategy.pp, strategy.microbatches, strategy.virtual_stages)
-    groups = [_devices(strategy, rank) for rank in range(strategy.pp)]
+    groups = strategy.mesh.stages().tolist()
     return [
         stages(strategy, model, pipeline.stages),
         split(strategy),
@@ -99,17 +92,6 @@ def recomputes(strategy: Strategy, model: Model, count: int, ranks: Sequence[int
             yield {"op": "recompute", "filter": {"PP": chosen, **layers}, "mode": mode}
 
 
-def _devices(strategy: Strategy, rank: int) -> list[int]:
-    """A pipeline rank's devices, with those that share their data side by side."""
-    strides, stride = {}, 1
-    for axis in strategy.mesh_order:
-        strides[axis], stride = stride, stride * getattr(strategy, axis)
-    first, across, within = rank * strides["pp"], strides["dp"], strides["tp"]
-    if (within, across) == (1, strategy.tp):
-        return [*range(first, first + strategy.dp * strategy.tp)]
-    return [first + d * across + t * within for d in range(strategy.dp) for t in range(strategy.tp)]
-
-
 def _places(strategy: Strategy, pipeline: Pipeline, devices: list[list[int]]) -> Iterator[Raw]:
     stream = {"stream": strategy.streams["pp"]} if "pp" in strategy.streams else {"lanes": True}
     for stage, home in enumerate(pipeline.homes):
@@ -127,7 +109,7 @@ def _parallelism(
     strategy: Strategy, pipeline: Pipeline, rank: int, devices: list[int]
 ) -> Iterator[Raw]:
     """A directive holds for those of its matches that are placed on its devices."""
-    streams = _DEFAULT_STREAMS | {str(kind): name for kind, name in strategy.streams.items()}
+    streams = {kind: use.default for kind, use in STREAM_USES.items()} | {**strategy.streams}
     held = [stage for stage, home in enumerate(pipeline.homes) if rank in home]
     if len(devices) > 1:
         yield {

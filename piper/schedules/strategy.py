@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -15,41 +16,118 @@ from pydantic import (
     model_validator,
 )
 
-from piper.directives.fields import MAX_DEVICES, MAX_MICROBATCHES, Count, Stream
+from piper.directives.fields import MAX_MICROBATCHES, Count, Stream
 from piper.errors import InputError, suggest
+from piper.inputs.text import shown
+from piper.ir.mesh import DEFAULT_ORDER, ORDERS, Mesh
+from piper.schedules.declaration import Declared
 from piper.schedules.families import FAMILIES
 
 Recomputation = Literal["none", "selective", "full"]
-Axis = Literal["tp", "dp", "pp"]
+_Natural = Annotated[StrictInt, Field(ge=0)]
+_SCHEDULES = tuple(dict.fromkeys(("1f1b", "interleaved_1f1b", *FAMILIES, "auto")))
 
 
 class Strategy(BaseModel):
     """How to spread a model over `pp * dp * tp` devices.
 
-    `docs/schedules.md` explains each field.
+    `docs/schedules.md` explains each field. Its effect is in `piper.schedules.expand`.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    pp: Count = 1
-    dp: Count = 1
-    tp: Count = 1
-    ep: Count = 1
-    schedule: str | Callable[..., Any] = "1f1b"
-    virtual_stages: Count | None = None
-    microbatches: Annotated[Count, Field(le=MAX_MICROBATCHES)] = 1
-    in_flight: Annotated[float, Field(ge=1, le=MAX_MICROBATCHES, strict=True)] | None = None
-    zero: Annotated[StrictInt, Field(ge=0, le=3)] = 0
-    recompute: Recomputation | tuple[Recomputation, ...] = "none"
-    sequence_parallel: StrictBool = False
-    bucket_mib: Annotated[float, Field(gt=0, le=1 << 30, strict=True)] | None = None
-    streams: dict[Literal["pp", "reduce", "gather", "ep", "tp"], Stream] = {}
-    stage_layers: tuple[Annotated[StrictInt, Field(ge=0)], ...] | None = None
-    mesh_order: tuple[Axis, ...] = ("tp", "dp", "pp")
-    prefetch: Annotated[StrictInt, Field(ge=0)] = 1
-    reshard: Literal["pass", "microbatch", "step"] = "pass"
-    compile: StrictBool = False
-    directives: str | None = None
+    pp: Annotated[Count, Declared("Pipeline-parallel degree.", int, ordered=True)] = 1
+    dp: Annotated[Count, Declared("Data-parallel degree.", int)] = 1
+    tp: Annotated[Count, Declared("Tensor-parallel degree.", int, ordered=True)] = 1
+    ep: Annotated[
+        Count, Declared("Expert-parallel degree, carved out of dp × tp.", int, ordered=True)
+    ] = 1
+    schedule: Annotated[
+        str | Callable[..., Any],
+        Declared(
+            "Pipeline schedule, such as 1f1b, dualpipev or auto.",
+            str,
+            label=lambda schedule: getattr(schedule, "__name__", schedule),
+            matters=lambda s: s["pp"] > 1,
+            choices=_SCHEDULES,
+        ),
+    ] = "1f1b"
+    virtual_stages: Annotated[
+        Count | None,
+        Declared(
+            "Stages on each device.",
+            int,
+            matters=lambda s: s["pp"] > 1,
+            choices=(None, 1, 2, 3, 4, 6, 8),
+            ordered=True,
+        ),
+    ] = None
+    microbatches: Annotated[
+        Count, Field(le=MAX_MICROBATCHES), Declared("Microbatches for each replica and step.", int)
+    ] = 1
+    in_flight: Annotated[
+        Annotated[float, Field(ge=1, le=MAX_MICROBATCHES, strict=True)] | None,
+        Declared(
+            "For auto: microbatches whose activations a device keeps.",
+            float,
+            matters=lambda s: s["schedule"] == "auto",
+        ),
+    ] = None
+    zero: Annotated[
+        _Natural,
+        Field(le=3),
+        Declared("ZeRO level, 0 to 3.", int, matters=lambda s: s["dp"] > 1, choices=(0, 1, 2, 3)),
+    ] = 0
+    recompute: Annotated[
+        Recomputation | tuple[Recomputation, ...],
+        Declared("none, selective or full.", str, choices=get_args(Recomputation)),
+    ] = "none"
+    sequence_parallel: Annotated[
+        StrictBool,
+        Declared(
+            "Shard the sequence between tensor-parallel regions.",
+            bool,
+            matters=lambda s: s["tp"] > 1,
+            choices=(False, True),
+        ),
+    ] = False
+    bucket_mib: Annotated[
+        Annotated[float, Field(gt=0, le=1 << 30, strict=True)] | None,
+        Declared(
+            "Size of a gradient bucket.",
+            float,
+            matters=lambda s: s["dp"] > 1,
+            choices=(None, 0.25, 1, 4, 16, 64, 256, 1024, 4096),
+        ),
+    ] = None
+    streams: Annotated[
+        dict[Literal["pp", "reduce", "gather", "ep", "tp"], Stream],
+        Declared("The stream of each kind of communication."),
+    ] = {}
+    stage_layers: Annotated[tuple[_Natural, ...] | None, Declared("Layers in each stage.")] = None
+    mesh_order: Annotated[
+        tuple[str, ...], Declared("The mesh's axes, the innermost first.", choices=ORDERS)
+    ] = DEFAULT_ORDER
+    prefetch: Annotated[
+        _Natural,
+        Declared(
+            "Under ZeRO-3, how many buckets are gathered ahead.",
+            matters=lambda s: s["dp"] > 1 and s["zero"] == 3,
+            choices=(1, 2, 0, 4),
+        ),
+    ] = 1
+    reshard: Annotated[
+        Literal["pass", "microbatch", "step"],
+        Declared(
+            "When ZeRO frees gathered weights and whole gradients.",
+            matters=lambda s: s["dp"] > 1 and s["zero"] >= 2,
+            choices=("pass", "microbatch", "step"),
+        ),
+    ] = "pass"
+    compile: Annotated[StrictBool, Declared("Have Inductor fuse element-wise ops.")] = False
+    directives: Annotated[
+        str | None, Declared("A directive file.", str, label=lambda path: str(shown(Path(path))))
+    ] = None
 
     def __init__(self, **fields: Any) -> None:
         for name in fields.keys() - type(self).model_fields.keys():
@@ -76,30 +154,31 @@ class Strategy(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if isinstance(self.schedule, str) and self.schedule not in (*FAMILIES, "auto"):
-            mend = suggest(self.schedule, [*FAMILIES, "auto"])
-            raise InputError(f"There is no schedule '{self.schedule}'. {mend}")
+        if isinstance(self.schedule, str) and self.schedule not in _SCHEDULES:
+            fix = suggest(self.schedule, _SCHEDULES)
+            raise InputError(f"There is no schedule '{self.schedule}'. {fix}")
         if self.in_flight is not None and self.schedule != "auto":
             raise InputError(
                 "in_flight caps the memory of schedule = 'auto' alone. Set that schedule, or leave "
                 "in_flight out."
             )
-        if sorted(self.mesh_order) != ["dp", "pp", "tp"]:
-            raise InputError(
-                f"mesh_order names tp, dp and pp once each, not {list(self.mesh_order)}."
-            )
-        if self.devices > MAX_DEVICES:
-            raise InputError(f"pp × dp × tp is {self.devices}; the limit is {MAX_DEVICES} devices.")
-        if self.dp * self.tp % self.ep and self.directives is None:
-            raise InputError(
-                f"ep = {self.ep} is carved out of dp × tp = {self.dp * self.tp}, and must divide "
-                "it. Lower ep, or raise dp."
-            )
+        self.mesh.check(experts=self.directives is None)
         return self
+
+    @classmethod
+    def declarations(cls) -> dict[str, Declared]:
+        return {
+            name: next(each for each in field.metadata if isinstance(each, Declared))
+            for name, field in cls.model_fields.items()
+        }
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh.of(vars(self))
 
     @property
     def devices(self) -> int:
-        return self.pp * self.dp * self.tp
+        return self.mesh.devices
 
     def with_schedule(self, schedule: str | Callable[..., Any], **fields: Any) -> Self:
         """A copy with another schedule, less the fields that qualified the old one."""
@@ -110,6 +189,19 @@ class Strategy(BaseModel):
         """The fields that have a value, as JSON and TOML hold them."""
         fields = {name: value for name, value in self if value is not None}
         return {name: list(v) if isinstance(v, tuple) else v for name, v in fields.items()}
+
+    def terms(self) -> list[str]:
+        """The fields that are not at their defaults, for tables: "pp=4", "microbatches=64"."""
+        terms = []
+        for name, declared in self.declarations().items():
+            value = getattr(self, name)
+            is_pipeline = name == "schedule" and self.pp > 1 and not self.directives
+            if is_pipeline or value != type(self).model_fields[name].default:
+                terms.append(f"{name}={declared.label(value)}")
+        return terms or ["one device"]
+
+    def __str__(self) -> str:
+        return " ".join(self.terms())
 
     def __hash__(self) -> int:
         return hash(repr({**self.as_dict(), "streams": sorted(self.streams.items())}))

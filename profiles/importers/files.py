@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from piper.errors import InputError
-from profiles.files import parsed_json
+from piper.inputs.json_files import parsed_json
+from piper.inputs.text import decoded
 from profiles.importers import nccl_json, nccl_log, table, trace
 from profiles.importers.findings import Findings, Hints
 
@@ -31,7 +32,7 @@ _ESCAPES = re.compile(
 
 def read_findings(path: Path, hints: Hints) -> Findings:
     """Read an nccl-tests log, a PyTorch profiler trace or a CSV table, gzipped or not."""
-    text = _decoded(_contents(path)).replace("\ufeff", "")
+    text = _text_of(_contents(path)).replace("\ufeff", "")
     if _JSON.match(text):
         document = _parsed(path, text)
         if nccl_json.is_report(document):
@@ -39,7 +40,7 @@ def read_findings(path: Path, hints: Hints) -> Findings:
         return trace.read(str(path), document, hints)
     if not text.strip():
         raise InputError(f"{path}: the file is empty.")
-    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
+    if text.count("\n") > MAX_LINES:
         raise InputError(f"{path}: a log or table may have at most {MAX_LINES:,} lines.")
     text = _ESCAPES.sub("", text)
     if table.is_table(text) or (".csv" in path.suffixes and "busbw" not in text):
@@ -60,7 +61,7 @@ def _contents(path: Path) -> bytes:
                 raise InputError(
                     f"{path}: this is a workbook or an archive. Save it as CSV, or unpack it."
                 )
-            is_json = _JSON.match(_decoded(head).lstrip("\ufeff"))
+            is_json = _JSON.match(_text_of(head).lstrip("\ufeff"))
             limit = MAX_TRACE_BYTES if is_json else MAX_TEXT_BYTES
             rule = f"a {'trace' if is_json else 'log or table'} may have at most "
             rule += f"{limit // 2**20} MiB, unpacked"
@@ -85,14 +86,8 @@ def _parsed(path: Path, text: str) -> dict[str, Any]:
     return document if isinstance(document, dict) else {"traceEvents": document}
 
 
-def _decoded(data: bytes) -> str:
-    """Only ASCII matters here, so a Windows code page needs no guessing."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", errors="replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    head = data[:_HEAD_BYTES]
-    if head[:2].count(0) == 1 and head.count(0) > len(head) // 3:
-        return data.decode("utf-16-le" if head[0] else "utf-16-be", errors="replace")
-    # PowerShell's >> appends UTF-16 to a file that another program began.
-    return data.replace(codecs.BOM_UTF16_LE, b"").replace(b"\0", b"").decode(errors="replace")
+def _text_of(data: bytes) -> str:
+    """PowerShell's >> appends UTF-16 to any log, and one that was rotated may start with NULs."""
+    data = data.lstrip(b"\0") if data.startswith(bytes(4)) else data
+    data = data[:1] + data[1:].replace(codecs.BOM_UTF16_LE, b"")
+    return decoded(data, "replace").replace("\0", "")

@@ -236,7 +236,7 @@ def test_bad_directives(directives, message):
     [
         ('[\n{"op": "place",}]', "line 2, column"),
         ('{"op": "place"}', "JSON array"),
-        ('[{"op": "place", "op": "split"}]', "'op' twice"),
+        ('[{"op": "place", "op": "split"}]', "'op' appears twice"),
         ("[" * 100_000, "nested"),
         ("", "is empty"),
     ],

@@ -12,7 +12,7 @@ from piper.ir.kernels.graph import Graph, Op, Ref, Spec, Sym
 from piper.ir.kernels.kernel import Kernel
 from profiles import SHIPPED, Cluster, kernel_key, load_profile, overlay, save_profile
 from profiles.collectives import lone_team, transfer_cost
-from profiles.files import MAX_BYTES, SHIPPED_FOLDER
+from profiles.files import MAX_MIB, SHIPPED_FOLDER
 from profiles.format import CollectiveTable, Figure, Host, Tables
 from profiles.kernels import kernel_cost
 
@@ -107,14 +107,14 @@ def test_a_bad_file_is_refused_by_name_and_place(message, tmp_path):
 
 def test_what_is_no_profile_file_is_refused(tmp_path):
     with (tmp_path / "huge.json").open("wb") as file:
-        file.truncate(MAX_BYTES + 1)
+        file.truncate(MAX_MIB * 2**20 + 1)
     (tmp_path / "binary.json").write_bytes(b"\x80\x81\x82\x83\xff")
     causes = {
         "H100": "Did you mean 'h100'",
         tmp_path / "gone.json": "no such profile file",
         tmp_path: "not a plain file",
         tmp_path / "huge.json": "at most 32 MiB",
-        tmp_path / "binary.json": "not valid JSON",
+        tmp_path / "binary.json": "not UTF-8",
     }
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):

@@ -9,8 +9,7 @@ from typing import Any
 
 from piper.errors import InputError
 from piper.files import VERSION
-from piper.inputs.text import read_text
-from profiles.files import parsed_json
+from piper.inputs.json_files import read_json
 from tune.defaults import RESULT
 
 _MAX_MIB = 256
@@ -98,7 +97,7 @@ def from_result(path: Path) -> list[Measurement]:
 
 
 def _parsed(path: Path) -> dict[str, Any]:
-    data = parsed_json(path, read_text(path, "result", _MAX_MIB), "result")
+    data = read_json(path, "result", _MAX_MIB)
     match data:
         case {"version": int(version)} if version > VERSION:
             raise InputError(f"{path}: this result has version {version}. Upgrade Piper.")

@@ -9,10 +9,11 @@ from rich import box
 from rich.table import Table
 
 from piper.capture.subject import Subject
-from piper.cli import output, plans
+from piper.cli import output
 from piper.cli.profiling.observations import Measurement
 from piper.errors import InputError
 from piper.inputs.places import Places
+from piper.ir.mesh import AXES
 from piper.ir.plan import Program
 from piper.job import Job
 from piper.job.cluster import check_cluster, cluster_for, stored_profile
@@ -95,13 +96,13 @@ def _check_alike(job: Job, measured: Measurement, kind: str) -> None:
 
 def _as_measured(job: Job, measured: Measurement) -> Job:
     """`job` with the measurement's strategy and batch, on as many devices as it names."""
-    # Each value is checked before any is used in a product. Only ep depends on the others.
+    # Each value is checked before any is multiplied. Only ep depends on the others.
     Strategy(**{key: value for key, value in measured.fields.items() if key != "ep"})
     fields: dict[str, Any] = {**({} if measured.whole else job.strategy), **measured.fields}
     cluster, train = job.cluster, job.train
     if measured.whole or "dp" in measured.fields:
         cluster = cluster.model_copy(update={"devices": None})
-    elif cluster.devices and measured.fields.keys() & {"pp", "tp"}:
+    elif cluster.devices and measured.fields.keys() & AXES:
         fields.pop("dp", None)
     if measured.global_batch:
         train = train.model_copy(update={"global_batch": measured.global_batch})
@@ -114,5 +115,5 @@ def _table(rows: Sequence[tuple[Strategy, float, float, float]]) -> Table:
     for heading in ("measured", "simulated before", "simulated after"):
         table.add_column(heading, justify="right", no_wrap=True)
     for strategy, *seconds in rows:
-        table.add_row(plans.brief(strategy), *map(seconds_text, seconds))
+        table.add_row(str(strategy), *map(seconds_text, seconds))
     return table

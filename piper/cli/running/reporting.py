@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from piper.cli.running.outlook import outlook as predicted
 from piper.errors import cause_of
+from piper.files import write_text
 from piper.ir.analysis.listing import label
 from piper.ir.plan import Program
 from piper.progress import note
@@ -89,8 +90,8 @@ def _write(
     *remarks: str,
 ) -> list[Path]:
     recordings = [r for r in (run.measured, outlook and outlook.recording) if r]
-    files.write(out / files.REPORT_FILE, run_page(run, outlook, remarks).html())
-    files.write(out / files.TRACE_FILE, trace(run.catalogue, recordings, profiled))
+    write_text(out / files.REPORT_FILE, run_page(run, outlook, remarks).html())
+    write_text(out / files.TRACE_FILE, trace(run.catalogue, recordings, profiled))
     rows = operation_rows(run.catalogue, recordings)
-    files.write(out / files.OPERATIONS_FILE, files.csv_text(rows))
+    write_text(out / files.OPERATIONS_FILE, files.csv_text(rows))
     return [out / name for name in RUN_FILES]

@@ -12,15 +12,14 @@ from piper.cli.running.preparing import Options, Prepared, prepare
 from piper.cli.running.stopping import stoppable
 from piper.cluster import start_workers
 from piper.errors import InputError, OutOfMemoryError, RunError, WorkerError, several
-from piper.files import json_text
+from piper.files import json_text, write_text
 from piper.job import Job
 from piper.job.models.hub import HubSource, load_tokenizer
 from piper.job.tables import BYTES
 from piper.progress import note, progress
-from piper.report import files
 from piper.report.results import RESULT_FILE, drop_report
 from piper.schedules.strategy import Strategy
-from piper.text import bytes_text, facts, rates_text, seconds_text, terms_of
+from piper.text import bytes_text, facts, rates_text, seconds_text
 from piper.training.training import Training
 from profiles.capacity import shortage
 
@@ -93,7 +92,7 @@ def _trained(
         if out is not None:
             _write(job, training, result, out)
     title = plans.title(job, run.program, pool.device_type)
-    rows = {"strategy": plans.brief(strategy), **_rows(result, len(loop.warm_seconds))}
+    rows = {"strategy": str(strategy), **_rows(result, len(loop.warm_seconds))}
     if out is not None:
         rows["written"] = f"the weights, {RESULT_FILE} and the metrics, in {out}"
     if out is not None and options.report and loop.results:
@@ -104,7 +103,7 @@ def _trained(
             run.program,
             pool,
             title=title,
-            terms=terms_of(rows["strategy"]),
+            terms=strategy.terms(),
             result=result,
             timed=loop.timed,
             profiled=loop.profiled,
@@ -125,7 +124,7 @@ def _write(job: Job, training: Training, result: dict[str, Any], out: Path) -> N
                 raise RunError(f"Cannot write the tokenizer to {out}: {error}.") from None
     if result["losses"] or not (out / RESULT_FILE).exists():
         drop_report(out)
-        files.write(out / RESULT_FILE, json_text(result) + "\n")
+        write_text(out / RESULT_FILE, json_text(result) + "\n")
 
 
 def _rows(result: dict[str, Any], timed: int) -> dict[str, str]:

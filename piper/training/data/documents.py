@@ -2,7 +2,6 @@
 
 import contextlib
 import gzip
-import io
 import json
 import re
 import zlib
@@ -11,12 +10,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from piper.errors import InputError, suggest
-from piper.inputs.text import shown
+from piper.inputs.text import as_text, check_readable, shown
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PIECE_CHARACTERS = 2**18
-# Bytes that are not UTF-8 are read as lone surrogates.
-_UNREADABLE = re.compile("[\0\ud800-\udfff]")
 _BLANK_LINES = re.compile(r"\s*\n")
 # The end of the last word that a space and another word follow. No tokenizer joins across that.
 _LAST_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
@@ -88,12 +85,10 @@ def _text_of(line: str, key: str) -> str:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
-    """UTF-8, UTF-16 or UTF-32, without its byte order mark and with LF line ends."""
     try:
         raw: Any
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as raw:
-            encoding = json.detect_encoding(raw.peek(4)[:4])
-            yield io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+            yield as_text(raw)
     except UnicodeError:
         raise InputError(f"{shown(path)}: the data file is not text. Save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -102,10 +97,5 @@ def _opened(path: Path) -> Iterator[TextIO]:
 
 
 def _check_readable(text: str, path: Path, first_line: int) -> None:
-    if found := _UNREADABLE.search(text):
-        line = first_line + text.count("\n", 0, found.start())
-        fault = "holds binary data" if "\0" in text else "is not UTF-8 text"
-        raise InputError(
-            f"{shown(path)}, line {line}: the data file {fault}. Save it as UTF-8, or give a file "
-            "of tokens the suffix .bin or .npy."
-        )
+    advice = ", or give a file of tokens the suffix .bin or .npy"
+    check_readable(text, path, "data file", first_line, advice)

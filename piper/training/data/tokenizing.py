@@ -2,8 +2,6 @@
 
 import hashlib
 import itertools
-import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +11,7 @@ import numpy as np
 
 from piper.capture.cache import cache_folder
 from piper.errors import InputError
+from piper.files import replacing
 from piper.training.data.documents import is_json_lines, records, text_pieces
 from piper.training.data.tokens import Array, TokenFile, token_file
 
@@ -117,13 +116,8 @@ def _checked(tokens: Array, vocab: int | None) -> Array:
 def _write(runs: Iterable[Array], path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            with (draft := Path(folder, path.name)).open("wb") as file:
-                for tokens in runs:
-                    file.write(tokens.data)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+        with replacing(path) as draft, draft.open("wb") as file:
+            file.writelines(tokens.data for tokens in runs)
     except OSError as error:
         raise InputError(
             f"cannot keep the tokens in {path.parent}: {error.strerror}. Set PIPER_CACHE to "
