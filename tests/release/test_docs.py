@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import json
 import re
 import runpy
 import shutil
@@ -18,12 +19,20 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
-    assert all(len(code.splitlines()) < 40 for code in examples(page))
+# The examples of the first release's manual must run too. Most are today's, and run once.
+RELEASED = json.loads((Path(__file__).with_name("v1") / "manual.json").read_text())["python"]
+TODAYS = {page.name: examples(page) for page in PAGES if examples(page)}
+PROGRAMS = TODAYS | {
+    f"v1/{name}": old for name, old in RELEASED.items() if old not in TODAYS.values()
+}
+
+
+@pytest.mark.parametrize("blocks", PROGRAMS.values(), ids=PROGRAMS)
+def test_the_examples_run(blocks, tmp_path, monkeypatch, capsys):
+    assert all(len(code.splitlines()) < 40 for code in blocks)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    Path("example.py").write_text("\n".join(examples(page)))
+    Path("example.py").write_text("\n".join(blocks))
     runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")
     if "print(" in Path("example.py").read_text():
         assert capsys.readouterr().out
