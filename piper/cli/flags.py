@@ -18,6 +18,16 @@ class Launcher(enum.StrEnum):
     TORCHRUN = "torchrun"
 
 
+class DeviceKind(enum.StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+DeviceOption = Annotated[
+    DeviceKind | None, typer.Option(help="By default the GPUs, if there are any.")
+]
+
+
 @dataclass(frozen=True)
 class Flag:
     """A flag that takes the place of the job file's dotted `key`."""

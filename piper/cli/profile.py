@@ -1,6 +1,5 @@
 """The command `piper-profile`."""
 
-import enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 from piper.cli import output
 from piper.cli.command import command, new_app
-from piper.cli.flags import JOB_FLAGS, STRATEGY_FLAGS
+from piper.cli.flags import JOB_FLAGS, STRATEGY_FLAGS, DeviceOption
 from piper.errors import InputError
 from piper.files import prepare_folder
 
@@ -22,11 +21,6 @@ Base = Annotated[
     ),
 ]
 Out = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the profile here.")]
-
-
-class Device(enum.StrEnum):
-    CPU = "cpu"
-    CUDA = "cuda"
 
 
 app = new_app(no_args_is_help=True, help="Make a profile: what a kind of hardware costs.")
@@ -48,9 +42,7 @@ def measure(
     nodes: Annotated[
         int | None, typer.Option(min=1, help="The cluster's nodes to spread the ranks over.")
     ] = None,
-    device: Annotated[
-        Device | None, typer.Option(help="By default the GPUs, if there are any.")
-    ] = None,
+    device: DeviceOption = None,
 ) -> output.Report:
     """Time this machine or a Ray cluster, and the job's own kernels. It renews 'local' too."""
     check_out(out, *[job.places.file] if job and job.places.file else [])

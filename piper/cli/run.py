@@ -1,24 +1,18 @@
 """The command `piper-run`."""
 
-import enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from piper.cli.command import command, new_app
-from piper.cli.flags import JOB_FLAGS, RUN_FLAGS, STRATEGY_FLAGS, Launcher
+from piper.cli.flags import JOB_FLAGS, RUN_FLAGS, STRATEGY_FLAGS, DeviceOption, Launcher
 from piper.cli.output import Report
 
 if TYPE_CHECKING:
     from piper.job import Job
 
 app = new_app()
-
-
-class Device(enum.StrEnum):
-    CPU = "cpu"
-    CUDA = "cuda"
 
 
 @app.command()
@@ -33,9 +27,7 @@ def run(
         Path | None,
         typer.Option(metavar="DIR", help="Go on from this checkpoint, not from the run's latest."),
     ] = None,
-    device: Annotated[
-        Device | None, typer.Option(help="By default the GPUs, if there are any.")
-    ] = None,
+    device: DeviceOption = None,
     launcher: Annotated[
         Launcher | None, typer.Option(help="By default torchrun under torchrun, or else Ray.")
     ] = None,

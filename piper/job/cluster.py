@@ -1,24 +1,22 @@
 """The cluster that a job describes."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from piper.capture.subject import Subject
 from piper.cluster.capacity import check_devices
+from piper.cluster.pool import Pool
+from piper.compiler.compile import compile_subject
 from piper.errors import InputError
+from piper.ir.plan import Program
 from piper.job.local import local_kind_for
+from piper.job.spec import JobSpec
 from piper.job.tables import LOCAL
 from piper.progress import note, progress
+from piper.schedules.strategy import Strategy
 from profiles import SHIPPED, Cluster, Profile, load_profile
-
-if TYPE_CHECKING:
-    from piper.capture.subject import Subject
-    from piper.cluster.pool import Pool
-    from piper.ir.plan import Program
-    from piper.job.spec import JobSpec
-    from piper.schedules.strategy import Strategy
+from profiles.local import LocalProfile
+from sim.planning import compile_for_cluster, sample_program
 
 
 def cluster_for(job: JobSpec, programs: Sequence[Program], pool: Pool | None = None) -> Cluster:
@@ -34,9 +32,6 @@ def cluster_for(job: JobSpec, programs: Sequence[Program], pool: Pool | None = N
 
 def compile_for_job(job: JobSpec, subject: Subject, strategy: Strategy) -> Program:
     """Plans for the job's cluster, which are the same whether they are simulated or run."""
-    from piper.compiler.compile import compile_subject
-    from sim.planning import compile_for_cluster, sample_program
-
     samples = [sample_program(subject, strategy)] if job.cluster.profile == LOCAL else []
     if samples and not _hosts(samples[0].devices):
         note(f"This machine cannot measure {samples[0].devices} devices, so auto goes by FLOPs.")
@@ -74,7 +69,6 @@ def stored_profile(job: JobSpec) -> Profile:
 
 
 def _local(programs: Sequence[Program], pool: Pool | None) -> Profile:
-    from profiles.local import LocalProfile
 
     kind = local_kind_for(max((program.devices for program in programs), default=0))
     with progress("Measuring this machine") as task:

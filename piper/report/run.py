@@ -8,7 +8,6 @@ from typing import Any
 from piper.ir.instructions import COMPUTE_STREAM
 from piper.report.catalogue import Catalogue
 from piper.report.kinds import COMPUTE_KINDS
-from piper.report.outlook import Outlook
 from piper.report.page import Columns, Figure, Page, Section, Tile
 from piper.report.recording import Recording
 from piper.report.timelines import directives_section, timeline_section
@@ -31,6 +30,17 @@ class Run:
     result: Mapping[str, Any]
     catalogue: Catalogue
     measured: Recording | None
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """A prediction under `profile`, with the `sections` that explain it."""
+
+    profile: str
+    recording: Recording
+    peak_memory_bytes: int
+    extrapolated: float
+    sections: Sequence[Section]
 
 
 def run_page(run: Run, outlook: Outlook | None, remarks: Sequence[str] = ()) -> Page:

@@ -10,6 +10,7 @@ from typing import get_args
 from piper.errors import InputError, several
 from profiles.files import overlay
 from profiles.format import CurveKind, Dtype, Origin, Profile
+from profiles.importers.curves import fit_curve, fit_rate
 from profiles.importers.findings import Findings, Fit, Product, Transfer, gpu_model
 
 MAX_SIZES = 4096
@@ -114,9 +115,6 @@ def _points(transfers: Sequence[Transfer]) -> list[tuple[int, float]]:
 
 
 def _move_curve(result: Imported, products: Sequence[Product], origin: Origin) -> None:
-    # This imports torch, which logs alone do not need.
-    from profiles.importers.curves import fit_curve, fit_rate
-
     kind, device = products[0].kind, result.profile.device
     by_dtype: dict[Dtype, list[Product]] = defaultdict(list)
     for product in products:

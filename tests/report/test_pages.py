@@ -11,8 +11,7 @@ from typer.testing import CliRunner
 
 from piper.cli import sim as cli
 from piper.job import load_job
-from piper.report.outlook import Outlook
-from piper.report.run import Run, run_page
+from piper.report.run import Outlook, Run, run_page
 from sim.explain.pictures import prediction_page, sections
 from tests.report.pictured import MODULES, STREAM, hostile_step, step_of
 from tune import tune_job

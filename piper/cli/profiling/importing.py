@@ -8,27 +8,29 @@ from typing import Any
 
 from piper.cli import output
 from piper.errors import several
+from piper.job.tables import LOCAL
 from piper.progress import note
 from piper.text import facts, seconds_text
 from profiles.files import SHIPPED, load_profile, save_profile
-from profiles.format import Profile
 from profiles.importers.files import read_findings
 from profiles.importers.findings import Findings, Hints, Transfer, gpu_model
 from profiles.importers.merge import Imported, merge
+from profiles.local import LocalProfile
 
-_LOCAL = "local"
 _DEFAULT_BASE = "h100"
 
 
 def import_files(
     paths: Sequence[Path], base_name: str | None, out: Path | None, hints: Hints
 ) -> output.Report:
-    stored = load_profile(base_name) if base_name not in (None, _LOCAL) else None
+    stored = load_profile(base_name) if base_name not in (None, LOCAL) else None
     if stored:
         hints = dataclasses.replace(hints, device_name=stored.device.name)
     files = [read_findings(path, hints) for path in paths]
     base_name = base_name or _fitting_base(files)
-    base = stored or _base(base_name)
+    base = stored or (
+        LocalProfile().covering([]) if base_name == LOCAL else load_profile(base_name)
+    )
     result = merge(base, files)
     for remark in result.notes:
         note(f"note: {remark}.")
@@ -41,21 +43,12 @@ def import_files(
 
 def _fitting_base(files: Sequence[Findings]) -> str:
     if all(file.on_cpu for file in files):
-        return _LOCAL
+        return LOCAL
     for file in files:
         if (model := gpu_model(file.device_name)) in SHIPPED:
             return str(model)
     note(f"note: the files name no shipped GPU, so the base is {_DEFAULT_BASE}. See --base.")
     return _DEFAULT_BASE
-
-
-def _base(name: str) -> Profile:
-    if name != _LOCAL:
-        return load_profile(name)
-
-    from profiles.local import LocalProfile
-
-    return LocalProfile().covering([])
 
 
 def _data(result: Imported) -> dict[str, Any]:

@@ -1,22 +1,19 @@
 """The prediction that `piper-run`'s report puts beside a measured step."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from piper.cluster.pool import Pool
+from piper.job import Job
 from piper.job.cluster import cluster_for, stored_profile
 from piper.job.tables import LOCAL
 from piper.report.catalogue import Catalogue
-from piper.report.outlook import Outlook
+from piper.report.run import Outlook
 from sim.explain.explanation import explain
 from sim.explain.pictures import sections
 from sim.step import simulate
 
-if TYPE_CHECKING:
-    from piper.cluster.pool import Pool
-    from piper.job import Job
 
-
-def outlook(job: "Job", catalogue: Catalogue, pool: "Pool") -> Outlook:
+def outlook(job: Job, catalogue: Catalogue, pool: Pool) -> Outlook:
     """Under the job's profile or, if that is for another kind of device, this machine's own."""
     if job.cluster.profile != LOCAL and stored_profile(job).device.kind != pool.device_type:
         job = replace(job, cluster=type(job.cluster)(devices=job.cluster.devices))

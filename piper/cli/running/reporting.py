@@ -3,33 +3,30 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from piper.cli.running.outlook import outlook as predicted
+from piper.cluster import Pool
 from piper.errors import cause_of
 from piper.files import write_text
 from piper.ir.analysis.listing import label
 from piper.ir.plan import Program
+from piper.job import Job
 from piper.progress import note
 from piper.report import files, kernels
 from piper.report.catalogue import Catalogue
-from piper.report.outlook import Outlook
 from piper.report.perfetto import trace
 from piper.report.recording import measured
 from piper.report.results import RUN_FILES
-from piper.report.run import Run, run_page
+from piper.report.run import Outlook, Run, run_page
 from piper.report.totals import operation_rows
-
-if TYPE_CHECKING:
-    from piper.cluster import Pool
-    from piper.job import Job
-    from piper.training.training import StepResult
+from piper.training.training import StepResult
 
 Profiled = list[list[kernels.Slice]]
 
 
 @contextlib.contextmanager
-def profiling(pool: "Pool", program: Program) -> Iterator[Profiled]:
+def profiling(pool: Pool, program: Program) -> Iterator[Profiled]:
     """Run PyTorch's profiler, on one device of each plan, around a step with `timeline=True`.
 
     The list that it gives is filled at the end.
@@ -49,14 +46,14 @@ def profiling(pool: "Pool", program: Program) -> Iterator[Profiled]:
 
 def write_run_report(
     out: Path,
-    job: "Job",
+    job: Job,
     program: Program,
-    pool: "Pool",
+    pool: Pool,
     *,
     title: str,
     terms: Sequence[str],
     result: Mapping[str, Any],
-    timed: "StepResult | None",
+    timed: StepResult | None,
     profiled: Sequence[list[kernels.Slice]] = (),
 ) -> list[Path]:
     """Write `RUN_FILES`, and return those that were written. It raises no `Exception`.
