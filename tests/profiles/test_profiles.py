@@ -245,7 +245,7 @@ def test_a_timed_collective_scales_other_teams_on_the_same_kind_of_link():
 @pytest.mark.skipif(not DATA.exists(), reason="needs the published measurements")
 def test_fitting_again_gives_the_shipped_profiles(tmp_path):
     pytest.importorskip("scipy")
-    from experiments.fit_profiles import main
+    from experiments.fit_profiles.__main__ import main
 
     assert main([str(DATA), "--out", str(tmp_path)]) == 0
     for name in SHIPPED:
