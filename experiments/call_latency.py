@@ -18,7 +18,7 @@ _ROUNDS, _CALLS = 5, 100
 
 
 class Idle:
-    def __init__(self, seat: RankPlacement | None = None) -> None:
+    def __init__(self, placement: RankPlacement | None = None) -> None:
         torch.set_num_threads(1)
 
     def step(self, feeds: list[dict[str, torch.Tensor]]) -> float:

@@ -83,7 +83,7 @@ class Run:
         with contextlib.suppress(psutil.Error):
             children = psutil.Process(self.driver.pid).children(recursive=True)
             self._seen.update(children)
-            found = [child for child in children if "piper-worker" in child.cmdline()]
+            found = [child for child in children if child.name() == "piper-worker"]
         return found
 
     def step(self) -> int:

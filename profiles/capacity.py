@@ -20,7 +20,7 @@ _ANY_GPU = "h100"
 def shortage(program: Program, pool: Pool, optimizer_states: int) -> str | None:
     """What to tell the user if `program` is not expected to fit on the GPUs of `pool`."""
     smallest = min(pool.call("apply", [(_memory_bytes,)] * pool.size))
-    per_node = max(Counter(seat.node for seat in pool.seats).values())
+    per_node = max(Counter(placement.node for placement in pool.placements).values())
     room = room_for(program, Cluster(load_profile(_ANY_GPU), per_node, smallest / GIB))
     peak = max(peak_bytes(plan, optimizer_states=optimizer_states) for plan in program.plans)
     if peak <= room.usable_bytes:

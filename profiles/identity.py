@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from piper.cluster.pool import Pool
-from piper.cluster.seats import usable_cores
 from piper.runtime.backends import current_backends
+from piper.runtime.cpu import usable_cores
 from profiles.measure import device
 
 # These only change what NCCL prints.
@@ -35,9 +35,11 @@ def identity(kind: str) -> str:
 
 def cluster_identity(pool: Pool) -> str | None:
     """As `identity` for all nodes of `pool`, or None if it is all on this host."""
-    if {(seat.node, seat.host) for seat in pool.seats} == {(0, socket.gethostname())}:
+    if {(placement.node, placement.host) for placement in pool.placements} == {
+        (0, socket.gethostname())
+    }:
         return None
-    nodes = [seat.node for seat in pool.seats]
+    nodes = [placement.node for placement in pool.placements]
     return _hashed([nodes, pool.call("apply", [(_worker_identity,)] * pool.size)])
 
 

@@ -12,9 +12,9 @@ from piper.capture.cache import cache_folder
 from piper.cluster import start_workers
 from piper.cluster.capacity import host_memory_bytes
 from piper.cluster.pool import Pool
-from piper.cluster.seats import usable_cores
 from piper.errors import InputError, suggest
 from piper.ir.plan import Program
+from piper.runtime.cpu import usable_cores
 from profiles.files import load_profile, save_profile
 from profiles.format import VERSION, Figure, Profile
 from profiles.identity import cluster_identity, identity
@@ -62,7 +62,7 @@ class LocalProfile:
         devices = max((program.devices for program in programs), default=0)
         ranks = pool.size if pool else _hosted_ranks(kind, devices)
         cluster = pool and cluster_identity(pool)
-        threads = pool.seats[0].threads if pool else max(1, usable_cores() // ranks)
+        threads = pool.placements[0].threads if pool else max(1, usable_cores() // ranks)
         name = f"v{VERSION}-{kind}-{threads}-threads-{cluster or identity(kind)}.json"
         path = cache_folder() / "profiles" / name
         # A cluster's nodes are as they were measured, but this host takes any number of ranks.

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from piper.cluster.pool import Pool
-from piper.cluster.seats import usable_cores
 from piper.errors import InputError
 from piper.ir.plan import Program
 from piper.progress import note, progress
+from piper.runtime.cpu import usable_cores
 from piper.runtime.interpreter import Settings
 from piper.schedules.strategy import Strategy
 from piper.training.capacity import check_memory

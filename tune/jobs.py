@@ -10,11 +10,11 @@ from pathlib import Path
 
 from optuna.storages import BaseStorage
 
-from piper.cluster.seats import usable_cores
 from piper.errors import InputError, RunError
 from piper.job import Job
 from piper.job.tables import LOCAL
 from piper.progress import note
+from piper.runtime.cpu import usable_cores
 from tune import outputs
 from tune.defaults import STUDY, VALIDATE
 from tune.hardware import Proving

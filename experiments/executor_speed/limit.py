@@ -53,7 +53,7 @@ class _OneStream:
 
 
 def load(worker: Worker, program: Program) -> None:
-    rank, device = worker.seat.rank, worker.device
+    rank, device = worker.placement.rank, worker.device
     (plan,) = (plan for plan in program.plans if rank in plan.devices)
     state = State(plan, rank, device)
     for buffer in plan.resident:

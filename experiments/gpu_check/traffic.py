@@ -77,9 +77,11 @@ def nccl_on_one_gpu(bench: Bench) -> Figures:
     return {"operations": operations, "error": max(map(float, errors))}
 
 
-def _lone_host(seat: RankPlacement) -> Worker:
-    os.environ.update(NCCL_HOSTID=f"rank-{seat.rank}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
-    return Worker(dataclasses.replace(seat, backend="nccl"))
+def _lone_host(placement: RankPlacement) -> Worker:
+    os.environ.update(
+        NCCL_HOSTID=f"rank-{placement.rank}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo"
+    )
+    return Worker(dataclasses.replace(placement, backend="nccl"))
 
 
 def _connect(worker: Worker) -> None:
@@ -96,7 +98,7 @@ def _exercise(pool: Pool) -> int:
 
 def _try_links(worker: Worker) -> list[tuple[str, bool]]:
     """The team is in reverse order, since a rank's place in it need not follow its number."""
-    ranks = range(worker.seat.world)
+    ranks = range(worker.placement.world)
     team = Channel("team", (tuple(reversed(ranks)),), (0,))
     pairs = Channel("pairs", tuple(zip(ranks[::2], ranks[1::2], strict=False)), (0,))
     opened, device = worker.links.open([team, pairs]), worker.device

@@ -1,9 +1,4 @@
-"""Pools of long-lived worker processes, each of which hosts one object.
-
-A launcher only starts *keepers*. A keeper starts and watches the workers of one host, and it and
-they talk to the driver directly. Nothing here knows of plans, and Ray is imported only when a pool
-runs on it.
-"""
+"""Start workers with Ray, torchrun or `multiprocessing`, call them, and explain their failures."""
 
 from piper.cluster.pool import Pool
 from piper.cluster.start import is_local, start_pool, start_workers

@@ -1,8 +1,8 @@
-"""The Ray that actors run on: the program's, one at an address, or a private one.
+"""Connect to Ray: the program's, the one at an address, or a private one on this host.
 
 Left to its defaults, a new Ray listens on every interface, finds its address by a route to a public
 DNS server, and asks the cloud metadata addresses who hosts it. `ray.init` has no options against
-these, so we replace a few of Ray's internals while it runs. If a release renames one, it fails.
+these, so this module, and no other, uses Ray's internals. pyproject.toml bounds Ray's version.
 """
 
 import contextlib
@@ -11,28 +11,33 @@ import os
 import secrets
 import signal
 import socket
+import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
-from pathlib import Path
+from multiprocessing.pool import ThreadPool
+from typing import Any
 from unittest import mock
 
+import psutil
 import ray
-import ray._private.node
-import ray._private.ray_constants
-import ray._private.services
-import ray._private.worker
-import ray._raylet
+from ray._private import node, ray_constants, services, worker
+from ray._private.services import canonicalize_bootstrap_address as _canonical
+from ray._raylet import AuthenticationTokenLoader
 
-from piper.cluster.janitor import Janitor
-from piper.cluster.seats import usable_cores
+from piper.cluster.agent import kill_with_descendants
 from piper.errors import InputError, RunError
+from piper.runtime.cpu import usable_cores
 
+# Ray waits for minutes for a head node that it cannot reach.
+REACH_SECONDS = 5.0
 # Ray's sockets lie 65 bytes below its folder, whose name takes 15, and their paths may have 103.
 _LONGEST_PARENT_BYTES = 23
-# Larger messages overflow into files in Ray's folder.
-_OBJECT_STORE_BYTES = 256 * 2**20
+# No handler runs in a driver that is killed. So a shell waits for its end, kills those of Ray's
+# processes that still write to the folder, and removes that.
+_CLEAN_UP = """trap "" TERM; exec >/dev/null 2>&1
+read line || kill -9 $(find /proc/[0-9]*/fd -lname "$0/*" -perm -u+w | cut -d/ -f3)
+rm -rf "$0" """
 _SYSTEM_CONFIG = {
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
@@ -44,247 +49,132 @@ _SYSTEM_CONFIG = {
     "oom_grace_period_s": 0,
     "local_fs_capacity_threshold": 1.0,
 }
-_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this means "loopback only"
-    "RAY_USAGE_STATS_ENABLED": "0",
-}
-_REACH_SECONDS = 5.0
-_SET_BY_RAY = ("PYTHONBREAKPOINT",)
-
-
-class _Session:
-    """This process's use of a Ray: a private one, or with `address` the user's."""
-
-    def __init__(self, address: str | None, gpus: int) -> None:
-        self.address = address
-        self._janitor = None
-        if address is None:
-            parent = os.path.realpath(tempfile.gettempdir())
-            fits = len(os.fsencode(parent)) <= _LONGEST_PARENT_BYTES
-            self._janitor = Janitor(parent if fits else "/tmp")
-        self.folder = str(self._janitor.folder) if self._janitor else None
-        self._started: Future[None] = Future()
-        self._stopped = threading.Event()
-        # Linux kills Ray's processes when the thread that started them ends, so that thread is
-        # ours. Outside the main thread, Ray also leaves the program's signal handlers alone.
-        threading.Thread(target=self._run, args=(gpus,), name="piper-ray", daemon=True).start()
-
-    def wait_until_ready(self) -> None:
-        if (error := self._started.exception()) is None:
-            return
-        if isinstance(error, InputError):
-            raise error
-        if self.address is None:
-            raise RunError(
-                f"Ray did not start: {error}\nThe launcher 'spawn' needs no Ray."
-            ) from error
-        raise InputError(
-            f"Cannot join the Ray cluster at '{self.address}': {error}\nCheck the address, and "
-            "run this on one of the cluster's nodes (`ray start --address=...` makes it one)."
-        ) from error
-
-    def stop(self) -> None:
-        """Of the user's cluster, this only takes leave."""
-        try:
-            self._started.exception()  # a Ray that is half started cannot be shut down
-            if self._janitor:
-                with _without_grace():
-                    ray.shutdown(wait_for_processes=True)
-            else:
-                leaving = threading.Thread(target=ray.shutdown, daemon=True)
-                leaving.start()
-                leaving.join(_REACH_SECONDS)  # it waits for a head node that is cut off
-                _leaving[:] = [leaving]
-        finally:
-            self._stopped.set()
-            if self._janitor:
-                self._janitor.sweep()
-                _forget_token()
-
-    def _run(self, gpus: int) -> None:
-        try:
-            if self._janitor:
-                # Ray's processes inherit this, and so outlast a signal to the whole job. The
-                # driver needs them until it has saved.
-                signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-                _init(self._janitor.folder, gpus)
-            else:
-                _join(str(self.address))
-        except BaseException as error:
-            self._started.set_exception(error)
-        else:
-            self._started.set_result(None)
-        self._stopped.wait()
-
 
 _lock = threading.RLock()
-_sessions: list[_Session] = []  # the one session, once for each pool that uses it
-_leaving: list[threading.Thread] = []
+_addresses: list[str | None] = []  # the one that we are on, once for each pool that uses it
+_connection = contextlib.ExitStack()
 
 
 def belongs_to_program() -> bool:
     """Tell whether the program has called `ray.init` itself."""
     with _lock:
-        return ray.is_initialized() and not _sessions
+        return ray.is_initialized() and not _addresses
 
 
 @contextlib.contextmanager
-def connected(address: str | None, gpus: int) -> Iterator[str | None]:
-    """Stay on a Ray. If one has to be started, it is told that the host has `gpus` GPUs.
-
-    That one's folder is given, and goes with it.
-    """
-    for leaving in _leaving:
-        leaving.join(_REACH_SECONDS)
-        if leaving.is_alive():
-            raise RunError("The Ray cluster's head node does not answer.")
+def connected(address: str | None, gpus: int) -> Iterator[None]:
+    """Stay on a Ray. If a private one has to be started, it is told that the host has `gpus`."""
     if belongs_to_program():
-        _check_programs_cluster(address)
-        yield None
+        current = ray.get_runtime_context().gcs_address
+        if address not in (None, "auto") and _canonical(address) != current:
+            raise InputError(f"This program is on the Ray at {current}. Leave out the address.")
+        yield
         return
-    with _lock:
-        session = _sessions[0] if _sessions else _Session(address, gpus)
-        if session.address != address:
-            raise InputError(
-                "A process can be on one Ray cluster at a time, and another trainer of this one "
-                f"is on {session.address or 'a private one'}. Close that first."
-            )
-        _sessions.append(session)
     try:
-        session.wait_until_ready()
-        yield session.folder
+        with _lock:
+            _addresses.append(address)
+            if len(_addresses) == 1:
+                _connect(address, gpus)
+            elif (other := _addresses[0]) != address:
+                raise InputError(f"Close the trainer that is on {other or 'a private Ray'} first.")
+        yield
     finally:
         with _lock:
-            _sessions.pop()
-            if not _sessions:
-                session.stop()
+            _addresses.remove(address)
+            if not _addresses:
+                _connection.close()
 
 
-def _check_programs_cluster(address: str | None) -> None:
-    current = ray.get_runtime_context().gcs_address
-    if address not in (None, "auto", current) and (
-        ray._private.services.canonicalize_bootstrap_address(address) != current
-    ):
+def _connect(address: str | None, gpus: int) -> None:
+    # Linux kills Ray's processes when the thread that started them ends, so that thread is ours.
+    # Outside the main thread, Ray also leaves the program's signal handlers alone.
+    thread = _connection.enter_context(ThreadPool(1))
+    try:
+        if address is None:
+            folder = _new_folder()
+            _connection.callback(thread.apply, _stop_private)
+            thread.apply(_start_private, (folder, gpus))
+        else:
+            _connection.callback(lambda: thread.apply_async(ray.shutdown).wait(REACH_SECONDS))
+            thread.apply(_join, (address,))
+    except Exception as error:
+        if address is None:
+            raise RunError(
+                f"Ray did not start: {error}\nThe launcher 'spawn' needs no Ray."
+            ) from error
         raise InputError(
-            f"This program is on the Ray cluster at {current}, so it cannot join {address}. "
-            "Leave out the address, or call `ray.shutdown()` first."
-        )
+            f"No Ray cluster answers at '{address}': {error}\nGive 'auto', or HOST:PORT as `ray "
+            "start --head` prints it, on one of its nodes. From outside, use `ray job submit`."
+        ) from error
 
 
 def _join(address: str) -> None:
-    if address == "auto":
-        address = ray._private.services.get_ray_address_from_environment(address, None) or address
-    _check_reach(address)
-    if not ray._private.services.find_node_ids():  # Ray would wait a minute for one
+    host, _, port = ((address == "auto" and _canonical(address)) or address).rpartition(":")
+    if "://" in host or not (host and port.isdecimal()):
+        raise ValueError("that is not the address of a head node.")
+    socket.create_connection((host.strip("[]"), int(port)), REACH_SECONDS).close()
+    if not services.find_node_ids():  # Ray would wait a minute for one
         raise ConnectionError("no Ray node runs on this host.")
-    with _quiet():
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    _init(address=f"{host}:{port}")
 
 
-def _check_reach(address: str) -> None:
-    """Ray would go on trying for many minutes."""
-    host, _, port = address.rpartition(":")
-    if "://" in address or not (host and port.isdecimal() and int(port) < 2**16):
-        raise InputError(
-            f"'{address}' is not the address of a Ray head node. Give 'auto', or HOST:PORT as "
-            "`ray start --head` prints it. From outside the cluster, use `ray job submit`."
-        )
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), _REACH_SECONDS).close()
-    except (OSError, UnicodeError) as error:
-        raise InputError(
-            f"No Ray cluster answers at {address}: {error}. "
-            "Check the address, or start one with `ray start --head`."
-        ) from None
+def _init(**options: Any) -> None:
+    _connection.callback(logging.getLogger("ray").setLevel, logging.getLogger("ray").level)
+    with (
+        # It answers SIGTERM with a stack dump.
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        # It prints a worker's death on standard output; the pool raises an error instead.
+        mock.patch.object(worker, "listen_error_messages"),
+    ):
+        ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
 
 
-def _init(folder: Path, gpus: int) -> None:
-    with _environment(), _quiet(), _confined():
-        _forget_token()
-        ray.init(
+def _new_folder() -> str:
+    parent = os.path.realpath(tempfile.gettempdir())
+    fits = len(os.fsencode(parent)) <= _LONGEST_PARENT_BYTES
+    folder = tempfile.mkdtemp(prefix="piper-", dir=parent if fits else "/tmp")
+    shell = subprocess.Popen(
+        ["sh", "-c", _CLEAN_UP, folder], stdin=subprocess.PIPE, process_group=0
+    )
+    _connection.callback(shell.communicate, b"done\n")
+    return folder
+
+
+def _start_private(folder: str, gpus: int) -> None:
+    # Ray's processes inherit this, to outlast a signal to the whole job while the driver saves.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    with (
+        mock.patch.dict(os.environ),
+        # Under `uv run`, Ray would install the working folder's dependencies for each worker.
+        mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # The API server runs even with no dashboard, and it is what asks the metadata addresses.
+        mock.patch.object(node.Node, "start_api_server"),
+        mock.patch.object(node.Node, "start_monitor"),  # these two would only slow the start
+        mock.patch.object(node.Node, "start_log_monitor"),
+    ):
+        for name in [n for n in os.environ if n.startswith("RAY_") and n != "RAY_AUTH_MODE"]:
+            del os.environ[name]  # meant for the user's clusters; Ray has already read the mode
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too: "loopback only"
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # keeps the host's other users out
+        AuthenticationTokenLoader.instance().reset_cache()
+        _init(
             address="local",
             num_cpus=usable_cores(),
             num_gpus=gpus,
             resources={"TPU": 0},  # on finding a TPU, Ray would ask the metadata server about it
-            object_store_memory=_OBJECT_STORE_BYTES,
+            object_store_memory=256 * 2**20,  # larger messages overflow into files in `folder`
             include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            _temp_dir=str(folder),
+            _temp_dir=folder,
             _system_config=dict(_SYSTEM_CONFIG),
         )
 
 
-@contextlib.contextmanager
-def _environment() -> Iterator[None]:
-    """Set what Ray's processes inherit, hiding the settings meant for the user's own clusters."""
-    # Given a token, Ray keeps this host's other users out, and writes none into the home folder.
-    ours = {**_ENVIRONMENT, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    # Ray has read its authentication mode at import, and its processes must agree with that.
-    names = [name for name in os.environ if name.startswith("RAY_") and name != "RAY_AUTH_MODE"]
-    theirs = {name: os.environ.pop(name) for name in names}
-    theirs.update({name: os.environ[name] for name in _SET_BY_RAY if name in os.environ})
-    os.environ.update(ours)
-    try:
-        yield
-    finally:
-        for name in (*ours, *_SET_BY_RAY):
-            os.environ.pop(name, None)
-        os.environ.update(theirs)
+def _stop_private() -> None:
+    def kill(own: Any, **_: object) -> None:  # Ray would wait on a SIGTERM that they block
+        kill_with_descendants([psutil.Process(each.pid) for _, each in own.live_processes()])
 
-
-def _skip(*args: object, **kwargs: object) -> None:
-    return None
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    logger = logging.getLogger("ray")
-    level = logger.level
-    with (
-        # It answers SIGTERM with a stack dump.
-        mock.patch.object(ray._private.ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-        # It prints a worker's death on standard output; the pool raises an error instead.
-        mock.patch.object(ray._private.worker, "listen_error_messages", _skip),
-    ):
-        try:
-            yield
-        finally:
-            logger.setLevel(level)
-
-
-@contextlib.contextmanager
-def _confined() -> Iterator[None]:
-    with (
-        # Ray reads these at import, which may have been long ago. Under `uv run`, the second
-        # would have Ray copy the working folder and install its dependencies for each worker.
-        mock.patch.multiple(
-            ray._private.ray_constants,
-            ENABLE_RAY_CLUSTER=False,
-            RAY_ENABLE_UV_RUN_RUNTIME_ENV=False,
-        ),
-        # The API server runs even with no dashboard, and it is what asks the metadata addresses.
-        # The autoscaler and the log monitor would only slow the start.
-        mock.patch.multiple(
-            ray._private.node.Node,
-            start_api_server=_skip,
-            start_monitor=_skip,
-            start_log_monitor=_skip,
-        ),
-    ):
-        yield
-
-
-def _without_grace() -> contextlib.AbstractContextManager[object]:
-    """Ray would wait for each of its processes to obey a SIGTERM that they block."""
-    kill = ray._private.node.Node.kill_all_processes
-    return mock.patch.object(
-        ray._private.node.Node,
-        "kill_all_processes",
-        lambda node, **options: kill(node, **{**options, "allow_graceful": False}),
-    )
-
-
-def _forget_token() -> None:
-    """Drop the token that Ray caches per process, since the next cluster will have another."""
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+    with mock.patch.object(node.Node, "kill_all_processes", kill):
+        ray.shutdown()
+    AuthenticationTokenLoader.instance().reset_cache()  # the next cluster has another token

@@ -6,10 +6,8 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from piper.cluster import torchrun
-from piper.cluster.crew import Crew
-from piper.cluster.pool import Pool
-from piper.cluster.spawn import Subprocesses
+from piper.cluster import spawn, torchrun
+from piper.cluster.pool import STEP_SECONDS, Pool
 from piper.errors import InputError, several, suggest
 from piper.runtime.placement import RankPlacement
 
@@ -30,36 +28,42 @@ def start_pool(
     devices_per_node: int | None = None,
     timeout: float | None = None,
 ) -> Pool:
-    """Start `size` workers, and call `factory(seat)` in all of them at once.
+    """Start `size` workers, each of which hosts `factory(placement)`. See docs/clusters.md.
 
-    `launcher` is "torchrun", "ray" or "spawn" (plain subprocesses); by default the first that is
-    there. Ray is the cluster at `address`, or else the program's, or else a private one. On a
-    cluster, each run of `devices_per_node` ranks is on one node. `device` is "cpu" or "cuda"; by
-    default CUDA, if there is a GPU. Each rank needs a GPU of its own unless `share_gpus` is set,
-    which only "spawn" supports and so makes it the default. A step may take `timeout` seconds.
+    Each rank needs a GPU of its own unless `share_gpus` is set, which only "spawn" supports.
     """
     if size < 1:
         raise InputError(f"A pool needs at least one worker, not {size}.")
     if device is not None and device not in DEVICES:
         raise InputError(f"Unknown device '{device}'. {suggest(device, DEVICES)}")
-    if devices_per_node is not None and not _is_positive(devices_per_node, int):
+    if not _is_positive_or_none(devices_per_node, int):
         raise InputError(f"devices_per_node must be a positive integer, not {devices_per_node!r}.")
-    if timeout is not None and not _is_positive(timeout, int, float):
+    if not _is_positive_or_none(timeout, int | float):
         raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    if address is not None and not isinstance(address, str):
+    if not isinstance(address, str | None):
         raise InputError(f"address must be 'auto' or 'HOST:PORT', not {address!r}.")
+    timeout = timeout and min(timeout, _LONGEST_TIMEOUT_SECONDS)
     launcher = _choose_launcher(launcher, share_gpus, address)
-    crew: Crew
     if launcher == "torchrun":
-        crew = torchrun.Ranks(size, device, devices_per_node)
-    elif launcher == "ray":
-        crew = _on_ray(size, device, address, devices_per_node)
+        launch = torchrun.launch(size, device, devices_per_node, timeout or STEP_SECONDS)
+    elif launcher == "spawn":
+        gpus = 0 if device == "cpu" else _local_gpus(1 if share_gpus else size, device)
+        launch = spawn.launch(size, gpus, timeout or STEP_SECONDS)
     else:
-        visible = 0 if device == "cpu" else _visible_gpus()
-        if device == "cuda" or visible:
-            _require_gpus(1 if share_gpus else size, visible)
-        crew = Subprocesses(size, visible)
-    return Pool(crew, factory, timeout and min(timeout, _LONGEST_TIMEOUT_SECONDS))
+        from piper.cluster import ray_actors, ray_cluster
+
+        is_private = address is None and not ray_cluster.belongs_to_program()
+        gpus = _local_gpus(size, device) if is_private else 0
+        launch = ray_actors.launch(size, device, devices_per_node, address, gpus)
+    return Pool(launch, factory, timeout)
+
+
+def start_workers(size: int, **options: Any) -> Pool:
+    """Start workers that run plans. `options` are those of `start_pool`."""
+    from piper.runtime.backends import current_backends
+    from piper.runtime.worker import Worker
+
+    return start_pool(functools.partial(Worker, backends=current_backends()), size, **options)
 
 
 def is_local(address: str | None = None) -> bool:
@@ -70,69 +74,38 @@ def is_local(address: str | None = None) -> bool:
     return ray is None or not ray.is_initialized() or sum(n["Alive"] for n in ray.nodes()) == 1
 
 
-def _on_ray(size: int, device: str | None, address: str | None, per_node: int | None) -> Crew:
-    from piper.cluster import ray_actors, ray_cluster
-
-    visible = 0
-    if address is None and not ray_cluster.belongs_to_program():  # else Ray knows the GPUs
-        # The private Ray may serve a later pool too, so it learns of GPUs that this has no use for.
-        visible = _visible_gpus()
-        if device == "cuda" or (device is None and visible):
-            _require_gpus(size, visible)
-    return ray_actors.Actors(size, device, address, per_node, visible)
-
-
 def _choose_launcher(launcher: str | None, share_gpus: bool, address: str | None) -> str:
     has_ray = sys.modules.get("ray") is not None or find_spec("ray") is not None
-    if launcher is None and address is not None:
-        launcher = "ray"
-    elif launcher is None and not share_gpus and torchrun.under_torchrun():
-        return "torchrun"
-    elif launcher is None:
-        return "ray" if has_ray and not share_gpus else "spawn"
+    if launcher is None and address is None:
+        usual = "torchrun" if torchrun.under_torchrun() else "ray" if has_ray else "spawn"
+        return "spawn" if share_gpus else usual
+    launcher = "ray" if launcher is None else launcher
     if launcher not in LAUNCHERS:
         raise InputError(f"Unknown launcher '{launcher}'. {suggest(launcher, LAUNCHERS)}")
     if launcher != "ray" and address is not None:
-        raise InputError(
-            f"An address is that of a Ray cluster, which the launcher '{launcher}' does not use. "
-            "Leave out one of the two."
-        )
+        raise InputError(f"An address is Ray's, not for '{launcher}'. Leave out one of the two.")
     if launcher != "spawn" and share_gpus:
-        raise InputError(
-            f"The launcher '{launcher}' gives each rank a GPU of its own. "
-            "To share, use the launcher 'spawn'."
-        )
+        raise InputError(f"'{launcher}' gives each rank a GPU. To share, use the launcher 'spawn'.")
     if launcher == "ray" and not has_ray:
         raise InputError("Ray is not installed. Install it, or use the launcher 'spawn'.")
     if launcher == "torchrun" and not torchrun.under_torchrun():
-        raise InputError(
-            "This process was not started by torchrun. Start it so, or use another launcher."
-        )
+        raise InputError("This process was not started by torchrun. Use that, or another launcher.")
     return launcher
 
 
-def _is_positive(value: object, *kinds: type) -> bool:
-    return isinstance(value, kinds) and not isinstance(value, bool) and value > 0  # type: ignore[operator]
+def _is_positive_or_none(value: Any, kind: Any) -> bool:
+    return value is None or (isinstance(value, kind) and value is not True and value > 0)
 
 
-def _visible_gpus() -> int:
+def _local_gpus(needed: int, device: str | None) -> int:
+    """Count this host's GPUs, of which a run that will use them needs `needed`."""
     import torch
 
-    return torch.cuda.device_count()
-
-
-def _require_gpus(needed: int, visible: int) -> None:
-    if needed > visible:
-        mend = "Use fewer devices, or" if visible else "Check the driver and torch's build, or"
+    visible = torch.cuda.device_count()
+    if needed > visible and (device == "cuda" or (device is None and visible)):
+        fix = "Use fewer devices, or" if visible else "Check the driver and torch's build, or"
         raise InputError(
             f"This run needs {several(needed, 'GPU')}, but torch sees {visible}. "
-            f"{mend} use the device 'cpu'."
+            f"{fix} use the device 'cpu'."
         )
-
-
-def start_workers(size: int, **options: Any) -> Pool:
-    """`options` are those of `start_pool`."""
-    from piper.runtime.backends import current_backends
-    from piper.runtime.worker import Worker
-
-    return start_pool(functools.partial(Worker, backends=current_backends()), size, **options)
+    return visible

@@ -1,132 +1,105 @@
-"""Turn arguments and results into frames of bytes, and back.
+"""Serialise arguments and results, and send them over a `multiprocessing` connection.
 
-A dense tensor travels as its own elements only, outside the pickle. It arrives on the CPU,
-contiguous and in writable memory of its own. Code that a worker cannot import travels by value.
+A dense tensor travels as its own elements only. It arrives on the CPU, contiguous and in writable
+memory of its own. Code that a worker cannot import travels by value.
 """
 
 import ctypes
 import io
+import os
 import pickle
 import sys
-from collections.abc import Sequence
-from functools import cache
-from importlib.machinery import PathFinder
+from multiprocessing.connection import Connection
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 
-from piper.cluster.boot import is_pinned
-from piper.cluster.sources import is_installed
+from piper.cluster.imports import is_missing
 
-if TYPE_CHECKING:
-    import torch
+# A pickle, and then the elements of each large tensor, which are sent without being copied.
+Frames = list[Any]
 
-Frames = Sequence[memoryview]
+_LARGE_BYTES = 2**15
 
 
 def encode(value: object, search_path: tuple[str, ...] | None = None) -> Frames:
-    """Encode `value` for a process that imports from `search_path`, or has all of our modules.
-
-    The frames may share memory with the tensors in `value`: send them before those change.
-    """
+    """Encode `value` for a process that imports from `search_path`, or has all of our modules."""
     stream = io.BytesIO()
-    tensors: dict[int, pickle.PickleBuffer] = {}
-    # Other buffers, such as NumPy's, stay in the pickle: outside it they could arrive read-only.
-    pickler = _Pickler(stream, protocol=5, buffer_callback=lambda buffer: id(buffer) not in tensors)
-    pickler.tensors, pickler.search_path, pickler.by_value = tensors, search_path, []
+    large: dict[int, pickle.PickleBuffer] = {}
+    pickler = _Pickler(stream, protocol=5, buffer_callback=lambda buffer: id(buffer) not in large)
+    pickler.large, pickler.search_path, pickler.by_value = large, search_path, []
     try:
         pickler.dump(value)
     finally:
         for module in pickler.by_value:
             cloudpickle.unregister_pickle_by_value(module)
-    # Early Python 3.12 crashes when it collects a cycle that holds `stream.getbuffer()`.
-    return [memoryview(stream.getvalue()), *(buffer.raw() for buffer in tensors.values())]
+    return [stream.getvalue(), *large.values()]
 
 
 def decode(frames: Frames) -> Any:
-    """Rebuild what `encode` was given. The result shares no memory with `frames`."""
     return pickle.loads(frames[0], buffers=frames[1:])
 
 
+def send(connection: Connection, frames: Frames) -> None:
+    buffers = [frame.raw() for frame in frames[1:]]
+    connection.send_bytes(pickle.dumps((frames[0], [len(buffer) for buffer in buffers])))
+    for unsent in buffers:  # `recv_bytes` would copy each of these twice more
+        while unsent:
+            unsent = unsent[os.write(connection.fileno(), unsent) :]
+
+
+def receive(connection: Connection) -> Frames:
+    pickled, sizes = connection.recv()
+    buffers = [memoryview(bytearray(size)) for size in sizes]
+    for unfilled in buffers:
+        while unfilled:
+            if not (count := os.readv(connection.fileno(), [unfilled])):
+                raise EOFError
+            unfilled = unfilled[count:]
+    return [pickled, *buffers]
+
+
 class _Pickler(cloudpickle.Pickler):
-    tensors: dict[int, pickle.PickleBuffer]
+    large: dict[int, pickle.PickleBuffer]
     search_path: tuple[str, ...] | None
     by_value: list[ModuleType]
 
     def reducer_override(self, obj: Any) -> Any:
-        if _is_dense_tensor(obj):
-            elements = _elements(obj)
-            self.tensors[id(elements)] = elements
-            is_parameter = type(obj) is not sys.modules["torch"].Tensor
+        torch = sys.modules.get("torch")
+        if torch and type(obj) in (torch.Tensor, torch.nn.Parameter) and _is_dense(obj, torch):
+            elements = pickle.PickleBuffer(_elements(obj))
+            if obj.nbytes >= _LARGE_BYTES:
+                self.large[id(elements)] = elements
+            is_parameter = type(obj) is not torch.Tensor
             return _tensor, (elements, obj.dtype, tuple(obj.shape), obj.requires_grad, is_parameter)
-        if isinstance(obj, ModuleType):
-            self._include_if_missing(obj.__name__)
-        elif isinstance(obj, FunctionType | type) and isinstance(obj.__module__, str):
-            self._include_if_missing(obj.__module__)
+        if self.search_path and isinstance(obj, ModuleType | FunctionType | type):
+            name = obj.__name__ if isinstance(obj, ModuleType) else str(obj.__module__)
+            registered = cloudpickle.list_registry_pickle_by_value()
+            if name not in registered and is_missing(name, self.search_path):
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                self.by_value.append(sys.modules[name])
         return super().reducer_override(obj)
 
-    def _include_if_missing(self, name: str) -> None:
-        if self.search_path is None or name not in sys.modules:
-            return
-        package = name.partition(".")[0]
-        source = getattr(sys.modules.get(package, sys.modules[name]), "__file__", None) or ""
-        if not source.endswith(".py") or _can_import(package, source, self.search_path):
-            return
-        module = sys.modules[name]
-        if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-            cloudpickle.register_pickle_by_value(module)
-            self.by_value.append(module)
+
+def _is_dense(tensor: Any, torch: ModuleType) -> bool:
+    is_special = tensor.is_meta or tensor.is_quantized or tensor.is_nested
+    return tensor.layout == torch.strided and not is_special
 
 
-@cache
-def _can_import(package: str, source: str, search_path: tuple[str, ...]) -> bool:
-    """Tell whether importing `package` in a worker would give the file `source`.
-
-    Another installed copy will do: `import ray` puts its own psutil first on the path, and a
-    library's modules can seldom be pickled.
-    """
-    if package in sys.stdlib_module_names or is_pinned(package):
-        return True
-    for finder in sys.meta_path:
-        path = search_path if finder is PathFinder else None  # type: ignore[comparison-overlap]
-        if hasattr(finder, "find_spec") and (spec := finder.find_spec(package, path)):
-            return spec.origin == source or all(map(is_installed, [source, spec.origin or ""]))
-    return False
-
-
-def _is_dense_tensor(obj: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return (
-        torch is not None
-        and type(obj) in (torch.Tensor, torch.nn.Parameter)
-        and obj.layout == torch.strided
-        and not (obj.is_meta or obj.is_quantized or obj.is_nested)
-    )
-
-
-def _elements(tensor: "torch.Tensor") -> pickle.PickleBuffer:
+def _elements(tensor: Any) -> memoryview:
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    if dense.numel() == 0:
-        return pickle.PickleBuffer(bytearray())
     # `Tensor.numpy` would forbid resizing the sender's storage from then on.
     memory: Any = (ctypes.c_ubyte * dense.nbytes).from_address(dense.data_ptr())
     memory.owner = dense
-    return pickle.PickleBuffer(memory)
+    return pickle.PickleBuffer(memory).raw()
 
 
-def _tensor(
-    elements: memoryview,
-    dtype: "torch.dtype",
-    shape: tuple[int, ...],
-    requires_grad: bool,
-    is_parameter: bool,
-) -> "torch.Tensor":
+def _tensor(elements: Any, dtype: Any, shape: Any, requires_grad: bool, is_parameter: bool) -> Any:
     import torch
 
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    if tensor.numel():
-        _elements(tensor).raw()[:] = elements
+    _elements(tensor)[:] = elements
     if is_parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)

@@ -1,11 +1,10 @@
-"""A word of shared memory that says where a worker is, even once it is hung or dead."""
+"""A word of shared memory that says which instruction a worker is at, even if it hangs or dies."""
 
 import mmap
+from pathlib import Path
 
 NOWHERE = -1
-SIZE_BYTES = 8
-
-_word = memoryview(bytearray(SIZE_BYTES)).cast("q")
+_word = memoryview(bytearray(8)).cast("q")
 
 
 def position_word() -> memoryview:
@@ -13,11 +12,10 @@ def position_word() -> memoryview:
     return _word
 
 
-def mapped(descriptor: int) -> memoryview:
-    return memoryview(mmap.mmap(descriptor, SIZE_BYTES)).cast("q")
-
-
-def share(descriptor: int) -> None:
-    """Keep this process's word in a file that its keeper has mapped too."""
+def share(path: str) -> memoryview:
+    """Keep this process's word in a file, which both a worker and its node agent map."""
     global _word  # noqa: PLW0603
-    _word = mapped(descriptor)
+    with Path(path).open("a+b") as file:
+        file.truncate(_word.nbytes)
+        _word = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+    return _word

@@ -48,18 +48,18 @@ class Report(NamedTuple):
 
 
 class Worker:
-    def __init__(self, seat: RankPlacement, backends: Backends = ()) -> None:
+    def __init__(self, placement: RankPlacement, backends: Backends = ()) -> None:
         adopt_backends(backends)
-        self.seat, self.device = seat, torch.device(seat.device)
-        torch.set_num_threads(seat.threads)
+        self.placement, self.device = placement, torch.device(placement.device)
+        torch.set_num_threads(placement.threads)
         # The profiler that meters memory would announce each start and stop.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         else:
             cpu.prepare_process()
-        store = seat.join_group()
-        self.links = Links(seat.rank, seat.backend, self.device, store)
+        store = placement.join_group()
+        self.links = Links(placement.rank, placement.backend, self.device, store)
         self._streams = streams_for(self.device)
         self._uses: dict[Channel, Use] = {}
         self._loaded: Loaded | None = None
@@ -86,8 +86,8 @@ class Worker:
         self._uses = _uses_in_order(plan, channels)
         links = self.links.open(self._uses)
         if plan is not None:
-            place = Place(self.device, *divmod(plan.devices.index(self.seat.rank), tp))
-            state = State(plan, self.seat.rank, self.device)
+            place = Place(self.device, *divmod(plan.devices.index(self.placement.rank), tp))
+            state = State(plan, self.placement.rank, self.device)
             self._loaded = Loaded(plan, place, state, links, self._streams, settings)
 
     def load_evaluation(

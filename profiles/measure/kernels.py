@@ -94,7 +94,7 @@ def in_seconds(
     pool: Pool, busy: int, times: dict[str, Figure], profile: Profile
 ) -> dict[str, Figure]:
     """The times of `time_batch` in seconds, with that of the yardstick where there is one."""
-    if not pace.applies(pool.seats[0]):
+    if not pace.applies(pool.placements[0]):
         return times
     usual = profile.tables.kernels.get(pace.KEY)
     usual = usual or Figure.of(pace.usual_seconds(pool, busy), "measured", "yardstick")
@@ -144,7 +144,7 @@ def _time_kernels(worker: Any, cases: Sequence[Case]) -> list[float | str]:
         except Exception as error:  # a user's op may refuse made-up numbers in any way
             outcomes[index] = f"it did not run on made-up inputs: {error}"[:300]
     longest(0.0)  # ranks slow each other, so they start together
-    unit = pace.note if pace.applies(worker.seat) else lambda: 1.0
+    unit = pace.note if pace.applies(worker.placement) else lambda: 1.0
     times = in_rounds(list(calls.values()), first_seconds, device, _REPEATING_SECONDS, unit)
     outcomes.update(zip(calls, times, strict=True))
     return [outcomes[index] for index in range(len(cases))]

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any, NamedTuple, Self
 
 from piper.cluster.pool import Pool
-from piper.cluster.seats import usable_cores
 from piper.errors import InputError
+from piper.runtime.cpu import usable_cores
 
 Team = tuple[int, ...]
 
@@ -21,14 +21,16 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, pool: Pool) -> Self:
-        counts = list(Counter(seat.node for seat in pool.seats).values())
+        counts = list(Counter(placement.node for placement in pool.placements).values())
         if len(set(counts)) > 1:
             raise InputError(
                 f"The nodes hold {', '.join(map(str, counts))} of the {pool.size} ranks, but a "
                 "profile's nodes are all alike. Give --ranks and --nodes that divide evenly."
             )
         cores = min(pool.call("apply", [(_cores,)] * pool.size))
-        return cls(len(counts), counts[0], cores, pool.seats[0].threads, pool.device_type == "cpu")
+        return cls(
+            len(counts), counts[0], cores, pool.placements[0].threads, pool.device_type == "cpu"
+        )
 
     @property
     def busy(self) -> int:

@@ -43,7 +43,7 @@ def measure_base(pool: Pool, progress: Progress) -> Profile:
     per_node = MAX_CPU_RANKS if on_cpu and layout.nodes == 1 else layout.per_node
     data["network"] = {"devices_per_node": per_node, "intra_node": link}
     # Ranks that share a GPU stage their traffic through the host, which holds none of the device.
-    if pool.seats[0].backend == "nccl":
+    if pool.placements[0].backend == "nccl":
         data["network"]["communicator"] = overheads.COMMUNICATOR
         data["interference"] = {"waiting": overheads.WAITING}
         data["credits"] = overheads.CREDITS

@@ -82,7 +82,7 @@ def team_link(worker: Any, *teams: Team) -> Iterator[Link | None]:
     # Opening the worker's own links would close those of a plan that it has loaded.
     shared = dist.distributed_c10d._get_default_store()
     store = dist.PrefixStore(f"measure {next(_uses)}", shared)
-    links = Links(worker.seat.rank, worker.seat.backend, worker.device, store)
+    links = Links(worker.placement.rank, worker.placement.backend, worker.device, store)
     channel = Channel("measure", teams, (0,))
     yield links.open([channel]).get(channel)
     links.open([])

@@ -33,8 +33,8 @@ def _yardstick() -> Call:
     return call_of(YARDSTICK, torch.device("cpu"))
 
 
-def applies(seat: RankPlacement) -> bool:
-    return seat.device == "cpu" and seat.threads == 1
+def applies(placement: RankPlacement) -> bool:
+    return placement.device == "cpu" and placement.threads == 1
 
 
 def note() -> float:

@@ -25,12 +25,17 @@ def refusal(size, **options):
 
 
 def whereabouts(host):
-    print("hello from", host.seat.rank)
-    return host.seat.node, host.seat.host, socket.gethostname(), os.environ["GLOO_SOCKET_IFNAME"]
+    print("hello from", host.placement.rank)
+    return (
+        host.placement.node,
+        host.placement.host,
+        socket.gethostname(),
+        os.environ["GLOO_SOCKET_IFNAME"],
+    )
 
 
 def gpus(host):
-    return host.seat.device, host.seat.backend, os.environ["CUDA_VISIBLE_DEVICES"]
+    return host.placement.device, host.placement.backend, os.environ["CUDA_VISIBLE_DEVICES"]
 
 
 def survey(address):
@@ -60,6 +65,7 @@ def step_for_ever(address=None):
 
     def step(host):
         position_word()[0] = 5
+        print("stepping")  # which the driver relays only once the node agents have reported
         if address:
             import torch.distributed as dist
 
@@ -70,7 +76,6 @@ def step_for_ever(address=None):
         try:
             while True:
                 pool.call("run", [(step,)] * 2, step=lambda rank, at: f"name {at}")
-                print("stepping", file=sys.stderr, flush=True)
                 time.sleep(0.1)
         except WorkerError as error:
             print(json.dumps([error.device, str(error)]), flush=True)
@@ -85,11 +90,11 @@ def attempts():
     signal.signal(signal.SIGTERM, lambda *_: stops.append(True))
 
     def kill_worker(host):
-        if host.seat.rank == 1:
+        if host.placement.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
 
     def kill_rank(host):
-        if host.seat.rank == 1:
+        if host.placement.rank == 1:
             position_word()[0] = 7
             psutil.Process().parent().parent().kill()
             time.sleep(600)

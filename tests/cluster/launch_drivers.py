@@ -19,18 +19,20 @@ from tests.cluster.launch_hosts import Runner, be_patient, everywhere, survivors
 
 def pretend_gpus(count):
     """Ray's GPUs are logical, so a count is all that it takes. It also saves importing torch."""
-    start._visible_gpus = lambda: count
+    start._local_gpus = lambda needed, device: count
 
 
-def placement(host):
-    return host.seat.device, host.seat.backend, os.environ["CUDA_VISIBLE_DEVICES"]
+def gpus(host):
+    return host.placement.device, host.placement.backend, os.environ["CUDA_VISIBLE_DEVICES"]
 
 
-def private_folders(pool):
-    """The pool's folder, and that of the private Ray."""
-    commands = [child.cmdline() for child in survivors(psutil.Process().children())]
-    rays = [command[3] for command in commands if any("janitor.py" in word for word in command)]
-    return [str(Path(pool.seats[0].store_place).parent), *rays]
+def private_folder(pool):
+    """The pool's folder, which under a private Ray lies in that Ray's."""
+    return str(
+        next(
+            p for p in reversed(Path(pool.placements[0].store_place).parents) if "piper-" in p.name
+        )
+    )
 
 
 def private_ray():
@@ -43,15 +45,15 @@ def private_ray():
         before = dict(os.environ), signal.getsignal(signal.SIGTERM)
         with start_pool(Runner, 2) as pool:
             sockets = psutil.net_connections("tcp")
-            children, folders = psutil.Process().children(recursive=True), private_folders(pool)
+            children, folder = psutil.Process().children(recursive=True), private_folder(pool)
             report = {
-                "placements": everywhere(pool, placement),
+                "placements": everywhere(pool, gpus),
                 "listeners": [each.laddr.ip for each in sockets if each.status == "LISTEN"],
                 "unchanged": before == (dict(os.environ), signal.getsignal(signal.SIGTERM)),
             }
         report["decoy_called"] = bool(select.select([decoy], [], [], 0)[0])
     report["left"] = [process.pid for process in survivors(children)]
-    report["left"] += [folder for folder in folders if Path(folder).exists()]
+    report["left"] += [folder] if Path(folder).exists() else []
     report["ray_running"] = ray.is_initialized()
     print(json.dumps(report))
 
@@ -78,10 +80,10 @@ def programs_ray(temp_folder):
     ray.init(num_cpus=0, num_gpus=3, include_dashboard=False, _temp_dir=temp_folder)
     report = {"too_many": refusal(4)}
     with start_pool(Runner, 2, device="cuda") as pool:
-        report["placements"] = everywhere(pool, placement)
+        report["placements"] = everywhere(pool, gpus)
         while ray.available_resources().get("GPU") != 1:  # Ray's count lags
             time.sleep(0.05)
-        with mock.patch.object(ray_actors, "_RELEASE_SECONDS", 0.0):
+        with mock.patch.object(ray_actors, "_RELEASE_SECONDS", 0.01):
             report["taken"] = refusal(2)
     report["freed"] = refusal(2) is None
     report["ray_running"] = ray.is_initialized()
@@ -98,7 +100,7 @@ def stuck(launcher):
     pretend_gpus(0)
     try:
         with start_pool(Runner, 1, launcher=launcher) as pool:
-            print(json.dumps(private_folders(pool)), flush=True)
+            print(private_folder(pool), flush=True)
             everywhere(pool, sleep)
     except KeyboardInterrupt:
         sys.exit(130)

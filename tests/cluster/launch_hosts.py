@@ -19,8 +19,8 @@ LOOPBACK_ONLY = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"
 class Runner:
     """Runs what it is sent. It imports no torch, and so starts quickly."""
 
-    def __init__(self, seat):
-        self.seat = seat
+    def __init__(self, placement):
+        self.placement = placement
         self.on_close = None
 
     def run(self, function, *args):
@@ -37,11 +37,11 @@ class Runner:
 class Member(Runner):
     """Joins a Gloo group, which works only if all ranks are created at once."""
 
-    def __init__(self, seat):
+    def __init__(self, placement):
         import torch.distributed as dist
 
-        super().__init__(seat)
-        self.store = seat.join_group()
+        super().__init__(placement)
+        self.store = placement.join_group()
         self.on_close = dist.destroy_process_group
 
 
@@ -51,20 +51,21 @@ def everywhere(pool, function, *args):
 
 def be_patient(set_attribute=setattr):
     """Lengthen the waits that end as soon as all have answered, which a loaded machine outlasts."""
-    for name in ("_REFUSAL_SECONDS", "_INQUEST_SECONDS", "_CLOSE_SECONDS", "_DYING_SECONDS"):
+    for name in ("_REFUSAL_SECONDS", "_CLOSE_SECONDS"):
         set_attribute(pool_module, name, 120.0)
 
 
 def start_the_clock_when(pool, condition):
     """The next call's time limit starts only once `condition` holds, however slow the machine."""
 
-    def post(requests):
-        del pool._post
-        pool._post(requests)
-        while not condition():
-            time.sleep(0.02)
+    def send(rank, request):
+        type(pool._workers).send(pool._workers, rank, request)
+        if rank == pool.size - 1:
+            del pool._workers.send
+            while not condition():
+                time.sleep(0.02)
 
-    pool._post = post
+    pool._workers.send = send
 
 
 def clean_environment(home, temp):

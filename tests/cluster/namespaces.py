@@ -99,12 +99,12 @@ class Host:
         return finish(self.start(*words, **variables))
 
     def processes(self, word):
-        """Give those of its running processes that have `word` as an argument."""
+        """Give those of its running processes that have an argument that begins with `word`."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
                 here = Path(f"/proc/{process.pid}/ns/net").readlink() == self._network
-                if here and word in process.cmdline():
+                if here and any(each.startswith(word) for each in process.cmdline()):
                     found.append(process)
         return survivors(found)
 

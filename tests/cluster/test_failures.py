@@ -1,26 +1,29 @@
 """Dead, hung and starved workers: who is blamed, and where it was."""
 
 import contextlib
+import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, answer_challenge
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 
 from piper import Strategy
 from piper.cluster import pool as pool_module
-from piper.cluster import start_pool, start_workers
-from piper.cluster.blame import is_waiting
-from piper.cluster.door import LOOPBACK, Door, dial
-from piper.cluster.memory import is_out_of_memory
-from piper.cluster.placement import place
+from piper.cluster import spawn, start_pool, start_workers, torchrun
+from piper.cluster.server import is_out_of_memory
+from piper.cluster.watch import is_waiting
 from piper.compiler.compile import compile_subject
 from piper.errors import InputError, OutOfMemoryError, WorkerError
 from piper.ir.analysis.listing import describe
@@ -50,15 +53,15 @@ def step(pool, function, *args):
 
 
 def processes(pool):
-    """The workers, and then their keeper."""
+    """The workers, and then their node agent."""
     workers = [psutil.Process(pid) for pid in everywhere(pool, lambda host: os.getpid())]
     return [*workers, workers[0].parent()]
 
 
 def test_a_killed_worker_is_named_with_its_instruction_and_takes_its_children_along(tmp_path):
     def work(host):
-        position_word()[0] = 10 + host.seat.rank
-        if host.seat.rank == 1:
+        position_word()[0] = 10 + host.placement.rank
+        if host.placement.rank == 1:
             (tmp_path / "child").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
             signal.raise_signal(signal.SIGKILL)
         time.sleep(600)
@@ -93,7 +96,7 @@ def test_a_spinning_worker_is_blamed_and_not_the_peer_that_waits_in_its_plan(tmp
         waiting.touch()
 
     def sabotage(worker):
-        if worker.seat.rank == 1:
+        if worker.placement.rank == 1:
             worker.step = spin
         else:
             threading.Thread(target=report_waiting, daemon=True).start()
@@ -114,7 +117,8 @@ def test_a_spinning_worker_is_blamed_and_not_the_peer_that_waits_in_its_plan(tmp
 
 
 @pytest.mark.parametrize("is_step", [True, False])
-def test_a_stopped_worker_is_blamed_even_with_a_large_request_on_its_way(is_step):
+def test_a_stopped_worker_is_blamed_even_with_a_large_request_on_its_way(is_step, monkeypatch):
+    monkeypatch.setattr(spawn, "_LEAST_STALL_SECONDS", 2)
     with start(timeout=0.5) as pool:
         ours = processes(pool)
         ours[1].suspend()
@@ -127,15 +131,15 @@ def test_a_stopped_worker_is_blamed_even_with_a_large_request_on_its_way(is_step
 
 def test_only_steps_are_held_to_the_timeout():
     with start(timeout=0.1) as pool:
-        assert everywhere(pool, lambda host: time.sleep(0.6) or host.seat.rank) == [0, 1]
+        assert everywhere(pool, lambda host: time.sleep(0.6) or host.placement.rank) == [0, 1]
 
 
-def test_a_killed_keeper_takes_its_workers_along():
+def test_a_killed_node_agent_takes_its_workers_along():
     with start() as pool:
         ours = processes(pool)
         ours[-1].kill()
         assert not survivors(ours, seconds=60)
-        with pytest.raises(WorkerError, match="died in 'echo': its keeper"):
+        with pytest.raises(WorkerError, match="died in 'echo': its node agent"):
             pool.call("echo", [(1,), (2,)])
 
 
@@ -155,7 +159,7 @@ def test_signalled_workers_can_still_save_but_not_train_on(monkeypatch):
 
 def test_running_out_of_memory_is_its_own_error_and_outranks_what_it_causes(monkeypatch):
     def allocate(host):
-        if host.seat.rank == 0:
+        if host.placement.rank == 0:
             raise RuntimeError("Connection closed by peer")
         position_word()[0] = 3
         return bytearray(2**60)
@@ -166,12 +170,12 @@ def test_running_out_of_memory_is_its_own_error_and_outranks_what_it_causes(monk
 
 
 def test_a_kill_is_put_down_to_memory_if_the_kernel_has_just_counted_one(tmp_path, monkeypatch):
-    """The keeper reads a stand-in for the kernel's counter."""
+    """The node agent reads a stand-in for the kernel's counter."""
     counter = tmp_path / "counter"
     counter.write_text("oom_kill 4\n")
     (tmp_path / "sitecustomize.py").write_text(
         "from pathlib import Path\n"
-        "read, names = Path.read_text, ('vmstat', 'memory.events')\n"
+        "read, names = Path.read_text, ('vmstat',)\n"
         f"Path.read_text = lambda p: read(Path({str(counter)!r}) if p.name in names else p)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -193,42 +197,22 @@ def test_torchs_ways_to_run_out_of_memory_are_known():
     assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access"))
 
 
-@pytest.mark.parametrize("host", [None, LOOPBACK])
-def test_a_door_admits_only_those_with_its_key(host):
-    def call(key, label):
-        code = f"from piper.cluster.door import dial; dial({door.address!r}, {key!r}, {label})"
-        return subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE, text=True)
-
-    with Door(host, "right") as door, socket.socket() as mute:
-        if host:
-            mute.connect(tuple(door.address))
-        admitted = {}
-        with call("wrong", 1) as stranger, call("right", 2) as guest:
-            while stranger.poll() is None or guest.poll() is None or not admitted:
-                admitted.update(door.admit(0.05))
-            assert "another key" in stranger.stderr.read()
-    assert list(admitted) == [2]
-    admitted[2].close()
-    with pytest.raises(ConnectionRefusedError):
-        dial(door.address, "right", 3)
-
-
-@pytest.mark.parametrize(
-    ("size", "per_node", "room", "shares"),
-    [
-        (16, 8, [0, 8, 8, 8], [(1, 8), (2, 8)]),
-        (8, 4, [8, 8], [(0, 4), (1, 4)]),
-        (8, 4, [8], [(0, 8)]),
-        (10, 4, [6, 4], [(1, 4), (0, 6)]),
-        (8, 8, [4, 4, 4], []),
-        (4, 8, [2, 4], [(1, 4)]),
-        (10, None, [2, 8, 4], [(1, 8), (2, 2)]),
-        (4, None, [4, 8], [(0, 4)]),
-        (9, None, [4, 4], []),
-    ],
-)
-def test_a_plans_node_stays_on_one_real_node(size, per_node, room, shares):
-    assert place(size, per_node, room) == shares
+def test_rank_zero_admits_only_those_with_the_token(monkeypatch):
+    store = dist.HashStore()
+    for name, value in dict(RANK=1, GROUP_RANK=0, LOCAL_RANK=1, PIPER_TOKEN="right").items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torchrun, "_store", lambda: store)
+    monkeypatch.setattr(torchrun.atexit, "register", lambda function: None)
+    with ThreadPoolExecutor(1) as thread:
+        starting = thread.submit(torchrun._RankZero)
+        address, nonce = json.loads(store.get("piper/driver"))
+        assert Path(address).parent.stat().st_mode & 0o777 == 0o700
+        with Client(address) as caller, pytest.raises(AuthenticationError):
+            answer_challenge(caller, torchrun._key(nonce, "rank").replace(b"right", b"wrong"))
+        assert not starting.done()
+        with torchrun._dial(address, nonce):
+            assert len(starting.result().members) == 2
 
 
 @pytest.mark.parametrize(

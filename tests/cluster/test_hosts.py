@@ -20,6 +20,7 @@ from tests.cluster.namespaces import (
 )
 
 DRIVERS = Path(__file__).with_name("host_drivers.py")
+ACTOR = "ray::PiperActor"
 MODEL = """
 import torch
 
@@ -86,17 +87,13 @@ def plain_losses():
 
 
 def ours(hosts):
-    return [
-        p
-        for host in hosts
-        for role in ("keeper", "worker")
-        for p in host.processes(f"piper-{role}")
-    ]
+    """The workers and node agents, under any launcher."""
+    return [p for host in hosts for name in ("piper.cluster", ACTOR) for p in host.processes(name)]
 
 
 def test_ranks_are_placed_on_nodes_and_die_with_their_driver(cluster):
     (cluster[0].files / "mine.py").write_text(
-        "def answer(host):\n    from parts.late import BASE\n    return BASE + host.seat.rank\n"
+        "def answer(host):\n    from parts.late import BASE\n    return BASE + host.placement.rank\n"
     )
     (cluster[0].files / "parts").mkdir()
     (cluster[0].files / "parts/late.py").write_text("BASE = 40\n")
@@ -109,11 +106,11 @@ def test_ranks_are_placed_on_nodes_and_die_with_their_driver(cluster):
     assert "hello from 3" in driver.log.read_text()
     assert report["borrowed"] == [40, 41, 42, 43]
     assert report["gpus"] == [["cuda:0", "nccl", "0,1"], ["cuda:1", "nccl", "0,1"]]
-    assert "needs 9 CPUs, but Ray has 8 (2 nodes with 4)" in report["too_many"]
+    assert "needs 9 CPUs, but Ray has 8, at most 4 on a node" in report["too_many"]
     assert "needs 5 CPUs on one node" in report["too_wide"]
     assert "No Ray cluster answers" in report["wrong_port"]
 
-    assert [len(host.processes("piper-worker")) for host in cluster] == [2, 2]
+    assert [len(ours([host])) for host in cluster] == [3, 3]
     processes = ours(cluster)
     cluster[0].processes("survey")[-1].kill()
     assert not survivors(processes, seconds=120)

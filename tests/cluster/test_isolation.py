@@ -100,7 +100,8 @@ def test_nothing_outlives_the_driver(launcher, ending, tmp_path):
         start_new_session=True,
     ) as driver:
         try:
-            folders = json.loads(driver.stdout.readline())
+            folder = Path(driver.stdout.readline().strip())
+            assert folder.is_dir()
             assert driver.stderr.readline() == "asleep\n"
             processes = psutil.Process(driver.pid).children(recursive=True)
             # A terminal sends Ctrl-C to the whole process group.
@@ -110,5 +111,4 @@ def test_nothing_outlives_the_driver(launcher, ending, tmp_path):
             driver.kill()
     assert driver.returncode == (130 if ending == signal.SIGINT else -ending)
     assert not survivors(processes, seconds=120)
-    assert folders
-    assert not [folder for folder in folders if Path(folder).exists()]
+    assert not folder.exists()

@@ -1,4 +1,4 @@
-"""A pool's contract. A launcher only starts the keepers, so most of it is tested under one."""
+"""A pool's contract, on spawn's processes and on Ray's actors."""
 
 import contextlib
 import os
@@ -30,6 +30,7 @@ from tests.cluster.launch_hosts import (
 )
 
 needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
+LAUNCHERS = ["spawn", pytest.param("ray", marks=needs_ray)]
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +38,9 @@ def patience(monkeypatch):
     be_patient(monkeypatch.setattr)
 
 
-@pytest.fixture(scope="module")
-def group():
-    with start(Member) as pool:
+@pytest.fixture(scope="module", params=LAUNCHERS)
+def group(request):
+    with start(Member, launcher=request.param) as pool:
         yield pool
 
 
@@ -50,17 +51,22 @@ def start(factory=Runner, size=2, launcher="spawn"):
 def test_ranks_meet_in_a_collective(group):
     def total(host, value):
         dist.all_reduce(value)
-        return host.seat.rank, value.item()
+        return host.placement.rank, value.item()
 
     results = group.call("run", [(total, torch.tensor(3.0)), (total, torch.tensor(4.0))])
     assert results == [(0, 7.0), (1, 7.0)]
 
 
 def test_workers_have_their_seat_and_our_piper(group):
-    seen = everywhere(group, lambda host: (host.seat, torch.get_num_threads(), piper.__file__))
-    for rank, (seat, threads, source) in enumerate(seen):
-        assert (seat.rank, seat.world, seat.device, seat.backend) == (rank, 2, "cpu", "gloo")
-        assert (threads, source) == (seat.threads, piper.__file__)
+    seen = everywhere(group, lambda host: (host.placement, torch.get_num_threads(), piper.__file__))
+    for rank, (placement, threads, source) in enumerate(seen):
+        assert (placement.rank, placement.world, placement.device, placement.backend) == (
+            rank,
+            2,
+            "cpu",
+            "gloo",
+        )
+        assert (threads, source) == (placement.threads, piper.__file__)
     assert (group.size, group.device_type, group.alive) == (2, "cpu", True)
 
 
@@ -74,7 +80,7 @@ def test_tensors_arrive_writable_and_leave_the_original_alone(group):
 
 def test_a_refusal_leaves_the_pool_alive(group):
     def refuse(host):
-        if host.seat.rank == 1:
+        if host.placement.rank == 1:
             raise InputError("no such file")
 
     with pytest.raises(InputError, match="^no such file$"):
@@ -92,7 +98,7 @@ def test_bad_arguments_leave_the_pool_alive(group):
 
 def test_an_exception_ends_the_call_while_others_wait():
     def divide(host):
-        time.sleep(600 * (host.seat.rank == 0))
+        time.sleep(600 * (host.placement.rank == 0))
         return 1 / 0
 
     with start() as pool:
@@ -104,8 +110,8 @@ def test_an_exception_ends_the_call_while_others_wait():
 
 
 def test_a_refusal_that_strands_the_others_is_a_failed_run(monkeypatch):
-    def refuse(seat):
-        time.sleep(600 * (seat.rank == 0))
+    def refuse(placement):
+        time.sleep(600 * (placement.rank == 0))
         raise InputError("no such file")
 
     monkeypatch.setattr(pool_module, "_REFUSAL_SECONDS", 0.2)
@@ -115,7 +121,7 @@ def test_a_refusal_that_strands_the_others_is_a_failed_run(monkeypatch):
 
 def test_a_death_is_blamed_rather_than_the_error_that_it_causes():
     def die(host):
-        if host.seat.rank == 0:
+        if host.placement.rank == 0:
             with contextlib.suppress(psutil.NoSuchProcess):
                 while psutil.Process(pids[1]).status() != psutil.STATUS_ZOMBIE:
                     time.sleep(0.001)
@@ -131,11 +137,11 @@ def test_a_death_is_blamed_rather_than_the_error_that_it_causes():
 def test_close_asks_first_and_then_kills(tmp_path, monkeypatch):
     def prepare(host):
         def on_close():
-            (tmp_path / str(host.seat.rank)).touch()
-            time.sleep(600 * (host.seat.rank == 0))
+            (tmp_path / str(host.placement.rank)).touch()
+            time.sleep(600 * (host.placement.rank == 0))
 
         host.on_close = on_close
-        return os.getpid(), host.seat.store_place
+        return os.getpid(), host.placement.store_place
 
     monkeypatch.setattr(pool_module, "_CLOSE_SECONDS", 0.1)
     pool = start(size=3)
@@ -149,16 +155,16 @@ def test_close_asks_first_and_then_kills(tmp_path, monkeypatch):
     assert not Path(stores[0]).parent.exists()
 
 
-@pytest.mark.parametrize("launcher", ["spawn", pytest.param("ray", marks=needs_ray)])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_launchers_workers_have_our_piper_and_are_heard_to_the_end(
     launcher, tmp_path, monkeypatch, capfd
 ):
     def speak(host):
-        print("from rank", host.seat.rank)
+        print("from rank", host.placement.rank)
         return os.getpid(), piper.__file__, Path.cwd()
 
     def die(host):
-        time.sleep(600 * (host.seat.rank == 0))
+        time.sleep(600 * (host.placement.rank == 0))
         print("last words", flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -182,9 +188,9 @@ def test_ranks_share_gpus_only_when_asked_to(monkeypatch):
     with pytest.raises(InputError, match="needs 3 GPU.*sees 2"):
         start_pool(Runner, 3, launcher="spawn")
     with start_pool(Runner, 3, share_gpus=True) as pool:
-        seats = everywhere(pool, lambda host: host.seat)
-    assert [seat.device for seat in seats] == ["cuda:0", "cuda:1", "cuda:0"]
-    assert {seat.backend for seat in seats} == {"staged"}
+        placements = everywhere(pool, lambda host: host.placement)
+    assert [placement.device for placement in placements] == ["cuda:0", "cuda:1", "cuda:0"]
+    assert {placement.backend for placement in placements} == {"staged"}
 
 
 @pytest.mark.parametrize(
@@ -209,7 +215,7 @@ def test_a_script_needs_neither_ray_nor_a_main_guard(tmp_path):
         "sys.modules['ray'] = None\n"
         "from piper.cluster import start_pool\n"
         "class Ranked:\n"
-        "    def __init__(self, seat): self.rank = seat.rank\n"
+        "    def __init__(self, placement): self.rank = placement.rank\n"
         "    def plus(self, number): return self.rank + number\n"
         "print(start_pool(Ranked, 2, device='cpu').call('plus', [(10,), (20,)]))\n"
     )

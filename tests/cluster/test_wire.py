@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from piper.cluster.boot import current_search_path
+from piper.cluster.imports import current_search_path
 from piper.cluster.wire import decode, encode
 
 
@@ -24,6 +24,7 @@ def ship(value):
         torch.tensor([True, False]).expand(3, 2),
         torch.tensor([1 + 2j]).conj(),
         torch.zeros(0, 4),
+        torch.arange(2.0**15).view(2, -1).t(),
         torch.eye(2).to_sparse(),
         torch.nn.Parameter(torch.ones(2), requires_grad=False),
     ],
@@ -36,7 +37,7 @@ def test_a_tensor_arrives_equal(tensor):
 
 def test_a_view_travels_without_the_rest_of_its_storage():
     view = torch.arange(100_000.0)[500:510]
-    assert sum(frame.nbytes for frame in encode(view)) < 1000
+    assert sum(memoryview(frame).nbytes for frame in encode(view)) < 1000
     assert torch.equal(ship(view), view)
 
 

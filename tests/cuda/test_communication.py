@@ -26,7 +26,7 @@ def taken_by_links(worker, plans, channels):
         free, total = torch.cuda.mem_get_info(worker.device)
         return total - free - torch.cuda.memory_reserved(worker.device)
 
-    (plan,) = (plan for plan in plans if worker.seat.rank in plan.devices)
+    (plan,) = (plan for plan in plans if worker.placement.rank in plan.devices)
     worker.links.open([])
     before = outside_the_allocator()
     worker.links.open({channel: plan.uses[channel] for channel in channels if channel in plan.uses})
@@ -42,7 +42,7 @@ def test_communicators_are_connected_as_they_are_counted(pool, fields):
 
 def held_after_a_message(worker, as_pytorch_does):
     """Memory on which a stream is recorded stays active after it is freed."""
-    channel, sends = Channel("pair", ((0, 1), (2, 3)), (0,)), worker.seat.rank % 2 == 0
+    channel, sends = Channel("pair", ((0, 1), (2, 3)), (0,)), worker.placement.rank % 2 == 0
     link = worker.links.open({channel: Use(sends=sends, receives=not sends)})[channel]
     if as_pytorch_does:
         link._lent = lambda tensor: tensor

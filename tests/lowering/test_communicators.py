@@ -123,8 +123,8 @@ def test_a_run_is_warned_of_gpus_that_are_too_small():
     nbytes = cluster_that_just_holds(program).memory_bytes
 
     def pool(memory_bytes):
-        seats = [SimpleNamespace(node=0)] * 8
-        return SimpleNamespace(size=8, seats=seats, call=lambda *_: [memory_bytes] * 8)
+        placements = [SimpleNamespace(node=0)] * 8
+        return SimpleNamespace(size=8, placements=placements, call=lambda *_: [memory_bytes] * 8)
 
     assert "1.3 GiB NCCL buffers" in shortage(program, pool(nbytes), 2)
     assert shortage(program, pool(nbytes + 2 * GIB), 2) is None

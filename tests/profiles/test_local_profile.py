@@ -160,7 +160,7 @@ def test_compiled_kernels_are_timed_as_such_and_apart(profile):
 
 
 def test_later_kernels_are_timed_against_the_first_yardstick(profile, pool):
-    if not pace.applies(pool.seats[0]):
+    if not pace.applies(pool.placements[0]):
         pytest.skip("ranks have several threads here")
     times = {"a": Figure.of(3, "measured"), "b": Figure.of(5, "assumed")}
     seconds, usual = kernels.in_seconds(pool, 2, times, profile), profile.tables.kernels[pace.KEY]

@@ -17,12 +17,14 @@ from profiles.measure.layout import Layout
 
 
 class Spread:
-    """A pool whose seats claim to be on `nodes`."""
+    """A pool whose placements claim to be on `nodes`."""
 
     def __init__(self, pool, nodes):
         self.size, self.device_type, self.call = pool.size, pool.device_type, pool.call
-        seats = zip(pool.seats, nodes, strict=True)
-        self.seats = [dataclasses.replace(seat, node=node) for seat, node in seats]
+        placements = zip(pool.placements, nodes, strict=True)
+        self.placements = [
+            dataclasses.replace(placement, node=node) for placement, node in placements
+        ]
 
 
 def test_teams_cover_both_kinds_of_link():

@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from piper import Strategy
-from piper.cluster import keeper, start_workers
-from piper.cluster.environment import forwarded_environment, warn_of_overrides
+from piper.cluster import start_workers
+from piper.cluster.environment import forwarded_environment, set_up_worker, warn_of_overrides
 from piper.compiler.compile import compile_subject
 from piper.runtime.backends import adopt_backends, current_backends
 from piper.runtime.interpreter import Settings
-from piper.runtime.placement import RankPlacement
 from piper.training.optimizers import check_optimizer
 from tests.oracle import subject_of
 
@@ -24,11 +23,10 @@ def environment(monkeypatch):
 
     def of_worker(driver, host, device="cuda:0"):
         monkeypatch.setattr(os, "environ", driver)
-        orders = keeper.Orders([], {}, forwarded_environment(), None)
-        monkeypatch.setattr(os, "environ", host)
-        return keeper._environment(
-            RankPlacement(0, 1, device, "nccl", 1, 0, "host", "", 1.0), orders
-        )
+        forwarded = forwarded_environment()
+        monkeypatch.setattr(os, "environ", dict(host))
+        set_up_worker(forwarded, device, 1, None)
+        return os.environ
 
     return of_worker
 

@@ -233,7 +233,7 @@ def test_loading_runs_no_code(start, tmp_path):
 
 def limit_files(worker, most_bytes):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    if worker.seat.rank == 1:
+    if worker.placement.rank == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, resource.RLIM_INFINITY))
 
 

@@ -59,7 +59,7 @@ def _started(run: Prepared, options: Options, restarts: int) -> Iterator[Trainin
                     raise RunError(str(error)) from None
                 raise
             stack.enter_context(pool)
-            unchecked = pool.seats[0].backend == "nccl" and not restarts
+            unchecked = pool.placements[0].backend == "nccl" and not restarts
             if unchecked and (warning := shortage(run.program, pool, job.train.optimizer_states)):
                 note(f"warning: {warning}")
             run.loop.peak_flops_per_second = peak_flops_per_second(run.program, pool)
