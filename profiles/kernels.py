@@ -91,8 +91,10 @@ def op_seconds(profile: Profile, work: Work) -> tuple[float, bool]:
     if work.kind == "memory" or not work.flops:
         if device.strided_elements_per_second:
             moving = max(moving, work.strided_elements / device.strided_elements_per_second.value)
+        if work.flops:
+            moving = max(moving, work.flops / peak_flops(device, work.dtype))
         seconds = work.launches * device.kernel_floor_seconds.value + moving
-        return seconds if work.launches else 0.0, memory_is_measured(device)
+        return seconds if work.launches else 0.0, memory_is_measured(device) and not work.flops
     peak = peak_flops(device, work.dtype) * device.sustained_share.value
     unaligned = device.unaligned_slowdown.value > 1 and _is_unaligned(work)
     if unaligned:
@@ -109,7 +111,7 @@ def op_seconds(profile: Profile, work: Work) -> tuple[float, bool]:
 
 
 def _is_unaligned(work: Work) -> bool:
-    """Whether a product misses the fast kernels for narrow types. Tokens may have any number."""
+    """Whether a 16-bit matmul's widths rule out the fast kernels. The token count is free."""
     if work.kind != "matmul" or work.dtype.itemsize > 2:
         return False
     batch, m, n, k = work.dims
@@ -148,7 +150,7 @@ def dimensions(work: Work) -> dict[Dimension, int]:
         count: Dimension = "batch" if work.kind == "matmul" else "groups"
         return {count: batch, "m": m, "n": n, "k": k}
     batch, heads, _, queries, keys, size, _ = work.dims
-    # Samples and heads are alike to the kernel, so only their product counts.
+    # The kernel treats samples and heads alike, so only their total counts.
     return {"heads": batch * heads, "queries": queries, "keys": keys, "head_size": size}
 
 

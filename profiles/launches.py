@@ -4,37 +4,16 @@
 """
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from piper.ir.kernels.fusion import ROW_REDUCTIONS, fused_runs, is_elementwise
+from piper.ir.kernels.fusion import fused_runs, fuses
 from piper.ir.kernels.graph import Op, Spec
 from piper.ir.kernels.kernel import Kernel
 from piper.ir.kernels.work import Work
 
 # A launch through Triton's Python takes the host as long as this many of PyTorch's ops.
 _TRITON_HOST_OPS = 5
-# For each of Piper's ops, its launches through Triton and its others.
-_OWN = {
-    "piper.accumulate_rows": (1, 0), "piper.combine": (2, 0), "piper.combine_backward": (1, 0),
-    "piper.dispatch": (2, 0), "piper.dispatch_backward": (2, 0), "piper.embedding_part": (1, 0),
-    "piper.gated": (1, 0), "piper.gated_backward": (1, 0), "piper.gated_backward_joined": (1, 0),
-    "piper.grouped_mm": (1, 2), "piper.grouped_mm_weight": (2, 2), "piper.permute_rows": (1, 0),
-    "piper.regroup": (1, 0), "piper.rms_norm": (1, 0), "piper.rms_norm_backward": (1, 0),
-    "piper.rms_norm_backward_weight": (2, 0), "piper.rotary": (1, 0),
-    "piper.token_scores": (1, 0), "piper.token_scores_backward": (1, 0),
-    "piper.permute_sum": (1, 0),
-    "piper.balance_bias": (0, 6), "piper.draw_seed": (0, 0), "piper.put_part": (0, 2),
-}  # fmt: skip
-# PyTorch's ops that do not make one launch. Most fill or copy their result before they write to it.
-_ATEN = {
-    "aten.constant_pad_nd": 2, "aten.empty": 0, "aten.empty_like": 0, "aten.index_add": 2,
-    "aten.logsumexp": 9, "aten.masked_fill": 2, "aten.native_layer_norm_backward": 2,
-    "aten.new_empty": 0, "aten.scatter": 2, "aten.scatter_add": 2, "aten.select_backward": 2,
-    "aten.slice_backward": 2, "aten.slice_scatter": 2, "aten.topk": 2,
-}  # fmt: skip
-# These read a row of their first operand once for each row that they write.
-_GATHERS = ("piper.dispatch", "piper.combine_backward")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,26 +21,25 @@ def gpu_launches(kernel: Kernel, rows: int) -> tuple[Work, ...]:
     """What a GPU runs for `kernel` when `rows` rows are routed to its experts."""
     steps = list(zip(kernel.graph.ops, kernel.work(rows), strict=True))
     if kernel.compiled:
-        steps = fused(kernel, rows, steps, ROW_REDUCTIONS)
+        steps = fused(kernel, rows, steps, row_wise=True)
     strided, specs = _strided_views(kernel), kernel.graph.specs
     found = []
     for op, work in steps:
         if work.kind == "view":
             work = replace(work, launches=0)
-        elif kernel.compiled and (is_elementwise(op.target) or op.name in ROW_REDUCTIONS):
+        elif kernel.compiled and fuses(op):
             work = replace(work, launches=1)
         elif op.name.startswith("piper."):
             work = _own(op, work, specs, rows)
         else:
-            count = _ATEN.get(op.name, 1)
             elements = _strided_elements(op, specs, strided, rows)
-            work = replace(work, launches=count, strided_elements=elements)
+            work = replace(work, launches=sum(op.traits.launches), strided_elements=elements)
         found.append(work)
     return tuple(found)
 
 
 def _own(op: Op, work: Work, specs: Mapping[int, Spec], rows: int) -> Work:
-    triton, others = _OWN.get(op.name, (0, 1))
+    triton, others = op.traits.launches
     if work.kind in ("attention", "attention_backward"):
         _, heads, kv_heads, *_ = work.dims
         masks = any(op.argument(name) for name in ("mask", "query_ids", "dropout"))
@@ -73,7 +51,7 @@ def _own(op: Op, work: Work, specs: Mapping[int, Spec], rows: int) -> Work:
             others = 3 + 2 * (heads > kv_heads)
     elif op.name == "piper.accumulate" and specs[op.reads[1]].dtype.itemsize == 2:
         triton, others = 1, 0
-    elif op.name in _GATHERS:
+    elif op.traits.reads == "repeated_rows":
         again = specs[op.results[0]].nbytes(rows) - specs[op.reads[0]].nbytes(rows)
         work = replace(work, bytes=work.bytes + again)
     return replace(work, launches=triton + others, host_ops=_TRITON_HOST_OPS * triton + others)
@@ -90,7 +68,7 @@ def _strided_views(kernel: Kernel) -> set[int]:
 
 
 def _strided_elements(op: Op, specs: Mapping[int, Spec], strided: set[int], rows: int) -> int:
-    if not op.results or not is_elementwise(op.target):
+    if not op.results or not op.traits.elementwise:
         return 0
     result, operands = specs[op.results[0]], [specs[v] for v in op.reads if specs[v].shape]
     fast = strided.isdisjoint(op.reads) and is_vectorised(op.name, result, operands)
@@ -105,9 +83,9 @@ def is_vectorised(name: str, result: Spec, operands: Sequence[Spec]) -> bool:
 
 
 def fused(
-    kernel: Kernel, rows: int, steps: Sequence[tuple[Op, Work]], also: Collection[str] = ()
+    kernel: Kernel, rows: int, steps: Sequence[tuple[Op, Work]], row_wise: bool = False
 ) -> list[tuple[Op, Work]]:
-    """`steps`, with each run of element-wise ops, and of those named in `also`, as one op.
+    """`steps`, with each run of element-wise ops, and optionally `row_wise` ones, as one op.
 
     It reads each operand once and writes only what is needed after it. Views are left out.
     """
@@ -130,4 +108,4 @@ def fused(
         op, work = max((steps[at] for at in positions), key=lambda step: step[1].bytes)
         return op, replace(work, bytes=nbytes)
 
-    return [*map(merged, fused_runs([op for op, _ in steps], kernel.bases, also))]
+    return [*map(merged, fused_runs([op for op, _ in steps], kernel.bases, row_wise))]

@@ -1,6 +1,7 @@
 """What each instruction costs alone. The simulator works out how they affect each other."""
 
 from collections.abc import Callable
+from typing import assert_never
 
 from piper.ir import instructions as ir
 from piper.ir.analysis.memory import ADAM_STATES
@@ -9,8 +10,6 @@ from profiles.cluster import Cluster
 from profiles.collectives import Spread, TransferCost, transfer_cost
 from profiles.format import Operation
 from profiles.kernels import KernelCost, kernel_cost, memory_is_measured, memory_rate
-
-Upkeep = ir.Zero | ir.Norm | ir.Optimize
 
 # What one launch takes of a list of tensors, in builds for CUDA 13.
 _LAUNCH_ELEMENTS = 2240 * 65536
@@ -40,11 +39,11 @@ class Costs:
     def compute(self, instruction: ir.Compute, expert_load: float = 1.0) -> KernelCost:
         return kernel_cost(self.cluster.profile, instruction.kernel, instruction.rows(expert_load))
 
-    def upkeep(self, instruction: Upkeep, optimizer_states: int = ADAM_STATES) -> KernelCost:
+    def upkeep(self, instruction: ir.Upkeep, optimizer_states: int = ADAM_STATES) -> KernelCost:
         """Zeroing, the gradient norm and the optimizer, which all go at the speed of memory."""
         profile = self.cluster.profile
-        ops, nbytes = _upkeep_traffic(instruction, optimizer_states)
-        launches = 0 if self.host_computes else _upkeep_launches(instruction)
+        ops, launches, nbytes = _upkeep_work(instruction, optimizer_states)
+        launches = 0 if self.host_computes else launches
         device, launch = profile.device, ops * profile.host.op_seconds.value
         floors = max(ops, launches) * device.kernel_floor_seconds.value
         seconds = floors + nbytes / memory_rate(device)
@@ -68,7 +67,7 @@ class Costs:
         return KernelCost(seconds, launch, 0.0, interference, 0.0 if covered else seconds, launches)
 
     def communication(
-        self, instruction: ir.Collective | ir.Transfer, spread: Spread, expert_load: float = 1.0
+        self, instruction: ir.Communication, spread: Spread, expert_load: float = 1.0
     ) -> TransferCost:
         op: Operation = instruction.kind if isinstance(instruction, ir.Collective) else "p2p"
         key = (op, instruction.nbytes(expert_load), spread)
@@ -78,7 +77,7 @@ class Costs:
 
 
 class FixedCosts(Costs):
-    """The world of pipeline papers: given kernel times, a delay per hop, and all else free."""
+    """Prices as in papers on pipelining: given kernel times, a delay per hop, and all else free."""
 
     def __init__(
         self, cluster: Cluster, seconds: Callable[[ir.Origin], float], hop_seconds: float = 0.0
@@ -91,11 +90,11 @@ class FixedCosts(Costs):
     def compute(self, instruction: ir.Compute, expert_load: float = 1.0) -> KernelCost:
         return KernelCost(self._seconds(instruction.origin))
 
-    def upkeep(self, instruction: Upkeep, optimizer_states: int = ADAM_STATES) -> KernelCost:
+    def upkeep(self, instruction: ir.Upkeep, optimizer_states: int = ADAM_STATES) -> KernelCost:
         return KernelCost()
 
     def communication(
-        self, instruction: ir.Collective | ir.Transfer, spread: Spread, expert_load: float = 1.0
+        self, instruction: ir.Communication, spread: Spread, expert_load: float = 1.0
     ) -> TransferCost:
         return TransferCost(self._hop_seconds if isinstance(instruction, ir.Transfer) else 0.0)
 
@@ -104,37 +103,31 @@ def _trained(instruction: ir.Norm | ir.Optimize) -> list[Bucket]:
     return [bucket for bucket in instruction.buckets if bucket.owned_gradients]
 
 
-def _upkeep_launches(instruction: Upkeep) -> int:
+def _launches(elements: int, tensors: int = 1) -> int:
     """PyTorch's kernels for lists of tensors each take a bounded number of tensors and elements."""
+    return max(-(-elements // _LAUNCH_ELEMENTS), -(-tensors // _LAUNCH_TENSORS))
 
-    def launches(elements: int, tensors: int = 1) -> int:
-        return max(-(-elements // _LAUNCH_ELEMENTS), -(-tensors // _LAUNCH_TENSORS))
 
+def _upkeep_work(instruction: ir.Upkeep, optimizer_states: int) -> tuple[int, int, int]:
+    """The host's ops, a GPU's launches, and the bytes that they read and write."""
     if isinstance(instruction, ir.Zero):
-        if len({buffer.spec.dtype for buffer in instruction.buffers}) > 1:
-            return len(instruction.buffers)
-        return launches(sum(buffer.spec.numel() for buffer in instruction.buffers))
+        specs = [buffer.spec for buffer in instruction.buffers]
+        mixed = len({spec.dtype for spec in specs}) > 1
+        launches = len(specs) if mixed else _launches(sum(spec.numel() for spec in specs))
+        return len(specs), launches, sum(spec.nbytes() for spec in specs)
     buckets = _trained(instruction)
     owned = sum(bucket.master.spec.numel() for bucket in buckets)
-    if isinstance(instruction, ir.Norm):
-        return launches(owned) + _SCALAR_LAUNCHES
-    copied = sum(b.master.spec.numel() for b in buckets if b.master != b.owned_weights)
-    update = launches(owned, sum(len(bucket.members) for bucket in buckets))
-    return update + (launches(copied) if copied else 0) + 2 * _SCALAR_LAUNCHES
-
-
-def _upkeep_traffic(instruction: Upkeep, optimizer_states: int) -> tuple[int, int]:
-    """The ops launched, and the bytes that they read and write."""
-    if isinstance(instruction, ir.Zero):
-        return len(instruction.buffers), sum(buffer.nbytes() for buffer in instruction.buffers)
-    buckets = _trained(instruction)
     gradients = sum(b.owned_gradients.nbytes() for b in buckets if b.owned_gradients)
     if isinstance(instruction, ir.Norm):
-        return 2 * len(buckets), gradients
+        return 2 * len(buckets), _launches(owned) + _SCALAR_LAUNCHES, gradients
+    if not isinstance(instruction, ir.Optimize):
+        assert_never(instruction)
     # A fused step reads and writes the gradients, which it clips, the master weights and each
     # state. Weights in another type are copied from the master.
-    masters = sum(bucket.master.nbytes() for bucket in buckets)
+    updated = gradients + (1 + optimizer_states) * sum(b.master.nbytes() for b in buckets)
+    launches = _launches(owned, sum(len(b.members) for b in buckets)) + 2 * _SCALAR_LAUNCHES
     apart = [bucket for bucket in buckets if bucket.master != bucket.owned_weights]
     copied = sum(bucket.master.nbytes() + bucket.owned_weights.nbytes() for bucket in apart)
-    updated = gradients + (1 + optimizer_states) * masters
-    return 2 * len(buckets) + len(apart), 2 * updated + copied
+    if copied:
+        launches += _launches(sum(bucket.master.spec.numel() for bucket in apart))
+    return 2 * len(buckets) + len(apart), launches, 2 * updated + copied

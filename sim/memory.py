@@ -108,11 +108,11 @@ def expert_load_limit(program: Program, usable_bytes: int, optimizer_states: int
 
 
 def _most_expert_load(program: Program) -> float | None:
-    """The load of a device that gets every row of its team, or None if no rows are routed."""
-    sizes = []
-    for plan in program.plans:
-        for outer in {instruction for instruction, _ in plan.entries}:
-            for inner in outer.instructions if isinstance(outer, ir.Block) else (outer,):
-                if isinstance(inner, ir.Collective | ir.Compute) and inner.routing:
-                    sizes.append(inner.channel.size if isinstance(inner, ir.Collective) else 1)
+    """The load of a device that gets all rows of its process group, or None if none are routed."""
+    sizes = [
+        inner.channel.size if isinstance(inner, ir.Collective) else 1
+        for outer in {instruction for plan in program.plans for instruction, _ in plan.entries}
+        for inner in ir.unblocked(outer)
+        if isinstance(inner, ir.Collective | ir.Compute) and inner.routing
+    ]
     return float(max(sizes)) if sizes else None

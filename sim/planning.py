@@ -16,7 +16,7 @@ from piper.schedules.strategy import Strategy
 from profiles.cluster import Cluster
 from profiles.communicators import room_for
 from sim.costs import Costs
-from sim.events.tasks import Conditions, Exchange, Run, Tasks
+from sim.events.tasks import CommTask, ComputeTask, Conditions, Tasks
 from sim.events.topology import Topology
 from sim.step import simulate
 
@@ -78,9 +78,9 @@ def _pricer(costs: Costs, optimizer_states: int, program: Program) -> Pricer:
 
     def seconds(plan: int, instruction: ir.Instruction) -> float:
         task = tasks[plan][instruction]
-        if isinstance(task, Exchange):
+        if isinstance(task, CommTask):
             return task.latency_seconds + task.seconds
-        if not isinstance(task, Run):
+        if not isinstance(task, ComputeTask):
             return 0.0
         if costs.host_computes:
             return task.seconds + task.launch_seconds

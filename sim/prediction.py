@@ -4,7 +4,8 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from piper.ir.instructions import Purpose
+from piper.ir.instructions import Compute, Purpose, unblocked
+from piper.ir.kernels.work import is_uncounted
 from piper.ir.plan import Program
 from piper.ir.timeline import Span
 from profiles.cluster import Room
@@ -73,3 +74,10 @@ class Prediction:
         It is 0 if the plan fits at no load, and infinite if it fits whatever the router does.
         """
         return expert_load_limit(self.program, self.usable_memory_bytes, self.optimizer_states)
+
+    @functools.cached_property
+    def uncounted_ops(self) -> list[str]:
+        """The ops whose FLOPs are unknown. They are priced by their memory traffic alone."""
+        distinct = {instruction for plan in self.program.plans for instruction, _ in plan.entries}
+        kernels = {i.kernel for each in distinct for i in unblocked(each) if isinstance(i, Compute)}
+        return sorted({op.name for k in kernels for op in k.graph.ops if is_uncounted(op)})

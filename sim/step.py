@@ -16,10 +16,10 @@ from profiles.cluster import Cluster
 from profiles.communicators import room_for
 from profiles.kernels import peak_flops
 from sim.costs import Costs
-from sim.events.device import Device, Trace
+from sim.events.device import DeviceLog, SimDevice
 from sim.events.flows import Activity
 from sim.events.streams import Rendezvous
-from sim.events.tasks import Conditions, Exchange, Run, Tasks
+from sim.events.tasks import CommTask, ComputeTask, Conditions, Tasks
 from sim.events.timeline import timeline_of
 from sim.events.topology import Topology
 from sim.prediction import Breakdown, Prediction
@@ -92,8 +92,10 @@ def lower_bound_seconds(
         for instruction, times in Counter(instruction for instruction, _ in plan.entries).items():
             task = tasks[instruction]
             busy[host] += times * task.launch_seconds
-            if isinstance(task, Run | Exchange):
-                stream = ir.COMPUTE_STREAM if isinstance(task, Run) else task.instruction.stream
+            if isinstance(task, ComputeTask | CommTask):
+                stream = (
+                    ir.COMPUTE_STREAM if isinstance(task, ComputeTask) else task.instruction.stream
+                )
                 busy[stream] = busy.get(stream, 0.0) + times * task.seconds
         bound = max(bound, *busy.values())
     # Sums taken in another order round otherwise.
@@ -119,7 +121,7 @@ def _check_factor(name: str, value: float) -> None:
 def _tasks(
     program: Program, conditions: Conditions, slow_devices: Mapping[int, float] | None
 ) -> list[Tasks]:
-    """A plan's devices meet in their collectives, so all go at the pace of the slowest."""
+    """Each plan's tasks. A plan with a slow device goes at that device's pace."""
     slowdowns = [1.0] * len(program.plans)
     for device, factor in (slow_devices or {}).items():
         _check_factor(f"the slowdown of device {device}", factor)
@@ -135,7 +137,7 @@ def _tasks(
 
 def _run(
     program: Program, conditions: Conditions, tasks: Sequence[Tasks], timeline: bool
-) -> list[Device]:
+) -> list[SimDevice]:
     env, costs = simpy.Environment(), conditions.costs
     computing = [Activity() for _ in program.plans]
     communicating = [Activity(_waiting_weight(costs)) for _ in program.plans]
@@ -145,9 +147,9 @@ def _run(
         for channel in program.channels
     }
     devices = [
-        Device(
+        SimDevice(
             env, index, plan, tasks[index], channels, computing[index], communicating[index],
-            costs.host_computes or costs.synchronous, Trace() if timeline else None,
+            costs.host_computes or costs.synchronous, DeviceLog() if timeline else None,
         )
         for index, plan in enumerate(program.plans)
     ]  # fmt: skip
@@ -161,16 +163,16 @@ def _run(
 
 
 def _waiting_weight(costs: Costs) -> float:
-    """What a kernel loses beside a waiting operation, as a multiple of its loss beside data."""
+    """How much a collective slows kernels while it waits for a peer, relative to while it runs."""
     moving = costs.cluster.profile.interference.matmul.value - 1
     return (costs.waiting_slowdown - 1) / moving if moving else 0.0
 
 
-def _breakdown(device: Device, seconds: float, conditions: Conditions, peak: int) -> Breakdown:
+def _breakdown(device: SimDevice, seconds: float, conditions: Conditions, peak: int) -> Breakdown:
     compute = interference = 0.0
     exposed = dict(device.exposed_seconds)
     for task in device.tasks.values():
-        if isinstance(task, Run) and task.count:
+        if isinstance(task, ComputeTask) and task.count:
             times = task.count + task.delay_seconds / task.seconds
             compute += times * task.compute_seconds
             interference += task.delay_seconds
@@ -182,14 +184,14 @@ def _breakdown(device: Device, seconds: float, conditions: Conditions, peak: int
     return Breakdown(compute, exposed, host, idle, max(0.0, interference), peak)
 
 
-def _extrapolated_share(devices: Sequence[Device], sizes: Sequence[int]) -> float:
+def _extrapolated_share(devices: Sequence[SimDevice], sizes: Sequence[int]) -> float:
     total = unseen = 0.0
     for device, size in zip(devices, sizes, strict=True):
         for task in device.tasks.values():
-            if isinstance(task, Run):
+            if isinstance(task, ComputeTask):
                 total += size * task.count * task.seconds
                 unseen += size * task.count * task.extrapolated_seconds
-            elif isinstance(task, Exchange):
+            elif isinstance(task, CommTask):
                 total += size * task.count * task.seconds
                 unseen += size * task.count * task.seconds * task.extrapolated
     return min(1.0, unseen / total) if total else 0.0

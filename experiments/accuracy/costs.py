@@ -17,7 +17,7 @@ from profiles.cluster import Cluster
 from profiles.collectives import Spread, TransferCost, transfer_cost
 from profiles.format import Operation
 from profiles.kernels import KernelCost, op_seconds
-from sim.costs import Costs, Upkeep
+from sim.costs import Costs
 
 Terms = dict[str, float]
 
@@ -77,7 +77,7 @@ class FrameworkCosts(Costs):
     def compute(self, instruction: ir.Compute, expert_load: float = 1.0) -> KernelCost:
         return self.priced(instruction).cost
 
-    def upkeep(self, instruction: Upkeep, optimizer_states: int = ADAM_STATES) -> KernelCost:
+    def upkeep(self, instruction: ir.Upkeep, optimizer_states: int = ADAM_STATES) -> KernelCost:
         return self.priced(instruction).cost
 
     def communication(
@@ -85,7 +85,7 @@ class FrameworkCosts(Costs):
     ) -> TransferCost:
         return self.moved(instruction, spread)[1]
 
-    def priced(self, instruction: ir.Compute | Upkeep) -> Priced:
+    def priced(self, instruction: ir.Compute | ir.Upkeep) -> Priced:
         if not isinstance(instruction, ir.Compute):
             return self._price_upkeep(instruction)
         key = (instruction.kernel, instruction.rows(), instruction.origin.pass_ in ("F", "R"))
@@ -140,7 +140,7 @@ class FrameworkCosts(Costs):
         cost = KernelCost(sum(device.values()), launched, cold, interference, extrapolated)
         return Priced(cost, device, {host: launched})
 
-    def _price_upkeep(self, instruction: Upkeep) -> Priced:
+    def _price_upkeep(self, instruction: ir.Upkeep) -> Priced:
         # FSDP writes each gradient afresh, where Piper adds to a buffer of zeros.
         if isinstance(instruction, ir.Zero) and self._framework.fsdp:
             return Priced(KernelCost(), {}, {})

@@ -33,7 +33,7 @@ def install() -> None:
 
     def supplying_totals(self: Loaded) -> tuple[float, float]:
         read = totals(self)
-        return (LOSS, SQUARED_NORM) if self._totals.is_cuda else read
+        return (LOSS, SQUARED_NORM) if self.state.tensor(self.plan.loss.buffer).is_cuda else read
 
     Interpreter._bind = supplying_bind  # type: ignore[method-assign, assignment]
     Loaded.totals = supplying_totals  # type: ignore[method-assign]

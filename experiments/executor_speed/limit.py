@@ -9,7 +9,7 @@ from torch import Tensor
 from experiments.executor_speed import cases
 from piper.ir import instructions as ir
 from piper.ir.plan import Plan, Program
-from piper.runtime.interpreter import Interpreter, Place, Settings
+from piper.runtime.interpreter import Interpreter, Settings, WorkerPlace
 from piper.runtime.state import State
 from piper.runtime.streams import Action, streams_for
 from piper.runtime.worker import Worker
@@ -60,7 +60,7 @@ def load(worker: Worker, program: Program) -> None:
         state.tensor(buffer).normal_(std=0.02)
     state.start_optimizer(cases.adamw)
     links: Any = dict.fromkeys(program.channels, _NoLink())
-    place = Place(device, *divmod(plan.devices.index(rank), program.tp))
+    place = WorkerPlace(device, *divmod(plan.devices.index(rank), program.tp))
     interpreter = Interpreter(plan, place, state, links, _OneStream(device), Settings())
     ones = {
         f.name: torch.ones(f.spec.sizes(), dtype=f.spec.dtype, device=device) for f in plan.feeds

@@ -14,7 +14,7 @@ from experiments.gpu_check.outcome import Figures, Mismatch, Skip
 from piper.cluster import Pool, start_pool, start_workers
 from piper.errors import RunError
 from piper.ir.buffer import Channel
-from piper.runtime.links import Link
+from piper.runtime.links import GroupLink
 from piper.runtime.placement import RankPlacement
 from piper.runtime.streams import streams_for
 from piper.runtime.worker import Worker
@@ -119,7 +119,7 @@ def _try_links(worker: Worker) -> list[tuple[str, bool]]:
     return [(name, torch.equal(got.cpu(), expected)) for name, got, expected in trials]
 
 
-def _collectives(link: Link, device: torch.device, dtype: torch.dtype) -> Iterator[Trial]:
+def _collectives(link: GroupLink, device: torch.device, dtype: torch.dtype) -> Iterator[Trial]:
     """Each is read by a copy on the calling stream, which the operation must have held."""
     size, position = link.size, link.position
     # Whole numbers this small add up exactly in every type.
@@ -144,7 +144,7 @@ def _collectives(link: Link, device: torch.device, dtype: torch.dtype) -> Iterat
     yield f"all_to_all in {dtype}", target.clone(), held[:, position]
 
 
-def _exchanges(link: Link, device: torch.device) -> Iterator[Trial]:
+def _exchanges(link: GroupLink, device: torch.device) -> Iterator[Trial]:
     """`rows[i, j]` go from `i` to `j`. The first rank gets none, and at last nobody does."""
     places, position = torch.arange(link.size), link.position
     labels = (10 * places[:, None] + places + 1).float()
@@ -158,7 +158,7 @@ def _exchanges(link: Link, device: torch.device) -> Iterator[Trial]:
         yield f"{name} all_to_all", target.clone(), expected
 
 
-def _messages(link: Link, device: torch.device) -> Iterator[Trial]:
+def _messages(link: GroupLink, device: torch.device) -> Iterator[Trial]:
     """Among them a scalar, an empty tensor, and one too large for NCCL's own buffers."""
     for sender in (0, 1):
         expected = [(torch.arange(100) % 3 + sender).to(dtype) for dtype in _MESSAGE_TYPES]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from piper.capture.batch import Inputs
-from piper.capture.chunks import pruned
+from piper.capture.chunks import needed
 from piper.codegen.functions import runnable
 from piper.ir.kernels.graph import Graph, bind_samples
 from piper.ir.kernels.kernel import Kernel
@@ -15,7 +15,7 @@ from piper.ir.model import Chunk, Model
 
 @dataclass(frozen=True)
 class Reading:
-    """The parts of chunks that make one value, the last one's output, from the inputs `sources`."""
+    """Chunks that compute one value, such as the labels, from the batch's inputs `sources`."""
 
     chunks: tuple[Chunk, ...]
     sources: tuple[str, ...]
@@ -33,17 +33,13 @@ class Reading:
 def reading(model: Model, home: Chunk, value: int) -> Reading | None:
     """How to make a value of `home`'s graph; None if that needs more than the batch."""
     graph = replace(home.graph, outputs=(value,))
-    chunks = [pruned(replace(home, graph=graph, outputs=("read",)), {"read"})]
-    wanted = set(chunks[0].inputs)
-    for chunk in reversed(model.chunks):
-        if not wanted.isdisjoint(chunk.outputs):
-            chunks.append(pruned(chunk, wanted))
-            wanted.update(chunks[-1].inputs)
+    wanted = {"read"}
+    chunks = needed((*model.chunks, replace(home, graph=graph, outputs=("read",))), wanted)
     sources = sorted(wanted & model.sources.keys())
     random = any(op.seed is not None for chunk in chunks for op in chunk.graph.ops)
     if random or {model.sources[name].kind for name in sources} != {"input"}:
         return None
-    return Reading(tuple(reversed(chunks)), tuple(sources))
+    return Reading(tuple(chunks), tuple(sources))
 
 
 @functools.lru_cache(maxsize=256)

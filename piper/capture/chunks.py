@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +12,13 @@ from torch import fx, nn
 from piper.capture.failures import place_of
 from piper.capture.mixing import find_mixing
 from piper.capture.tracing import aten
-from piper.capture.tracing.cutting import Cuts, Piece, cut, example, is_number
+from piper.capture.tracing.cutting import ChunkNodes, cut, example, is_number
 from piper.capture.tracing.dynamo import Forward, Trace, trace
 from piper.capture.tracing.masks import read_masks
 from piper.capture.tracing.tidying import tidy
 from piper.errors import InputError
 from piper.ir.kernels.graph import Graph, Sym, ancestors, subgraph
-from piper.ir.model import BiasUpdate, Chunk, Model, Source
+from piper.ir.model import BiasUpdate, Chunk, Model, ModelInput
 
 
 def capture(
@@ -39,14 +39,14 @@ def capture(
     cuts = cut(traced.module.graph)
     _check_loss(cuts.loss)
     guards = _guards(example(cuts.loss).fake_mode.shape_env)
-    chunker = _Chunker(traced, cuts)
+    chunker = _Chunker(traced)
     chunks = [chunker.chunk(piece) for piece in cuts.pieces]
     updates = tuple(map(chunker.bias_update, cuts.bias_updates))
     loss = chunker.names[cuts.loss]
-    chunks = _needed(chunks, {loss, *(update.counts for update in updates)})
+    chunks = needed(chunks, {loss, *(update.counts for update in updates)})
     used = {name for chunk in chunks for name in chunk.inputs} | {u.buffer for u in updates}
     sources = {
-        name: Source(kind, aten.spec_of(example(node)))  # type: ignore[arg-type]
+        name: ModelInput(kind, aten.spec_of(example(node)))  # type: ignore[arg-type]
         for node, (kind, name) in traced.sources.items()
         if name in used
     }
@@ -90,7 +90,7 @@ def _check_loss(loss: Any) -> None:
 
 
 def _guards(shape_env: Any) -> tuple[Sym, ...]:
-    """The model's own branches on the batch size. Those inside ops only pick an algorithm."""
+    """The conditions on the batch size under which the model's own branches were traced."""
     own = [
         g.expr
         for g in shape_env.guards
@@ -102,7 +102,7 @@ def _guards(shape_env: Any) -> tuple[Sym, ...]:
 class _Chunker:
     """Lowers pieces in order, each distinct one once, and names the values between them."""
 
-    def __init__(self, traced: Trace, cuts: Cuts) -> None:
+    def __init__(self, traced: Trace) -> None:
         self._sources = traced.sources
         self._position = {node: at for at, node in enumerate(traced.module.graph.nodes)}
         self._lowered: dict[Hashable, aten.Lowered] = {}
@@ -124,7 +124,7 @@ class _Chunker:
             self.differentiable.add(self.names[node])
         return self.names[node]
 
-    def chunk(self, piece: Piece) -> Chunk:
+    def chunk(self, piece: ChunkNodes) -> Chunk:
         inside = set(piece.nodes)
         read = (source for node in piece.nodes for source in node.all_input_nodes)
         inputs = [n for n in dict.fromkeys(read) if n not in inside and not is_number(n)]
@@ -141,7 +141,7 @@ class _Chunker:
                 )
         key = _structure(piece.nodes, inputs, outputs)
         if key not in self._lowered:
-            self._lowered[key] = _lower(piece.nodes, inputs, outputs, self._fuses)
+            self._lowered[key] = aten.lower(piece.nodes, inputs, outputs, self._fuses)
         lowered = self._lowered[key]
         names = tuple(self.names[node] for node in inputs)
         mutated = [inputs[position] for position in lowered.mutated]
@@ -150,7 +150,7 @@ class _Chunker:
         results = tuple(map(self._name, (*outputs, *mutated)))
         return Chunk(lowered.graph, names, results, piece.tags, piece.module)
 
-    def _check_mutation(self, node: fx.Node, piece: Piece) -> None:
+    def _check_mutation(self, node: fx.Node, piece: ChunkNodes) -> None:
         start = self._position[piece.nodes[0]]
         for other in self._sharing[example(node).untyped_storage()._cdata]:
             kind, name = self._sources.get(other, ("", ""))
@@ -180,16 +180,8 @@ class _Chunker:
         return BiasUpdate(name, self.names[counts], rate)
 
 
-def _lower(
-    nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node], fuses: bool
-) -> aten.Lowered:
-    if not inputs and not outputs:
-        return aten.Lowered(Graph((), (), (), {}), ())
-    return aten.lower(nodes, inputs, outputs, fuses)
-
-
 def _structure(nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]) -> Hashable:
-    """Equal for pieces that do the same to tensors of the same kinds."""
+    """A key that is equal for pieces with the same ops and input shapes, such as two layers."""
     number = {node: at for at, node in enumerate((*inputs, *nodes))}
 
     def local(node: fx.Node) -> Any:
@@ -203,8 +195,8 @@ def _structure(nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Nod
     return tuple(given), tuple(calls), tuple(number[node] for node in outputs)
 
 
-def _needed(chunks: list[Chunk], wanted: set[str]) -> list[Chunk]:
-    """Drop whatever neither the loss nor a buffer update depends on."""
+def needed(chunks: Sequence[Chunk], wanted: set[str]) -> list[Chunk]:
+    """The parts of `chunks` that make the values `wanted`, to which their inputs are added."""
     kept = []
     for chunk in reversed(chunks):
         if not wanted.isdisjoint(chunk.outputs):

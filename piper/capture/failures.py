@@ -12,7 +12,8 @@ from torch import fx
 
 from piper.errors import InputError, PiperError
 
-_PRODUCT = re.compile(r"linear|matmul|b?mm|addmm|baddbmm|conv(_transpose)?[123]d")
+# Names of Python functions: this check comes before they are turned into ATen ops.
+_MATMUL_CALLS = re.compile(r"linear|matmul|b?mm|addmm|baddbmm|conv(_transpose)?[123]d")
 
 
 @contextlib.contextmanager
@@ -64,7 +65,7 @@ def _place(stack: list[traceback.FrameSummary]) -> str:
 
 
 def check_types(graph: fx.Graph) -> None:
-    """Refuse autocast, and products of two types, which only fake tensors let through."""
+    """Refuse autocast, and matmuls of mixed types, which only fake tensors let through."""
     for node in graph.nodes:
         name = getattr(node.target, "__name__", str(node.target))
         if name == "_enter_autocast" and (len(node.args) < 3 or node.args[2]):
@@ -72,7 +73,7 @@ def check_types(graph: fx.Graph) -> None:
                 f"The model uses torch.autocast ({place_of(node)}). Remove it and pass "
                 'compute_dtype=torch.bfloat16, or set dtype = "bf16" in the job file.'
             )
-        if _PRODUCT.fullmatch(name):
+        if _MATMUL_CALLS.fullmatch(name):
             operands = [source.meta.get("example_value") for source in node.all_input_nodes]
             types = {
                 t.dtype for t in operands if isinstance(t, torch.Tensor) and t.is_floating_point()

@@ -89,8 +89,8 @@ def _experts(
 
 def _project(experts: Any, name: str, rows: Tensor, counts: Tensor) -> Tensor:
     weight = getattr(experts, name)
-    product: Tensor = ops.grouped_mm(rows, weight if experts.is_transposed else weight.mT, counts)
+    result: Tensor = ops.grouped_mm(rows, weight if experts.is_transposed else weight.mT, counts)
     if experts.has_bias:
         bias = getattr(experts, f"{name}_bias")
-        product = product + bias.repeat_interleave(counts, dim=0, output_size=rows.shape[0])
-    return product
+        result = result + bias.repeat_interleave(counts, dim=0, output_size=rows.shape[0])
+    return result

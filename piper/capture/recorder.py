@@ -16,13 +16,10 @@ VIEW = "aten.view.default"
 # All of these become `view` with every size spelt out. A bare squeeze would drop a batch of one,
 # and a size of -1 is ambiguous when an expert gets no rows.
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
-_SHAPED = {"expand"}
-# Their schemas do not say that they share their input's memory.
-_UNDECLARED_VIEWS = {"unsafe_split", "unsafe_split_with_sizes"}
 
 
 class Recorder(TorchDispatchMode):
-    """`abstract` turns each number, symbolic or not, into what the ops should hold."""
+    """Records ATen calls as `ops`. `abstract` converts each number among their arguments."""
 
     def __init__(self, abstract: Callable[[Any], Any]) -> None:
         super().__init__()
@@ -75,19 +72,19 @@ class Recorder(TorchDispatchMode):
         target = "aten.alias.default" if name == "lift_fresh" else str(func)
         if name in _RESHAPES and func is not aten.view.dtype:
             target, args, kwargs = VIEW, (args[0], result.shape), {}
-        elif name in _SHAPED:
+        elif name == "expand":
             args = (args[0], result.shape)
         op = Op(target, self._argument(args), tuple(self._keywords(kwargs)), many=many)
         outputs = tuple(self.add(t) if isinstance(t, torch.Tensor) else None for t in tensors)
         self.ops.append(replace(op, outputs=outputs))
         # Autograd also takes views of plain numbers: it conjugates the factor in `x * 1j`.
-        if (func.is_view or target == VIEW or name in _UNDECLARED_VIEWS) and op.reads:
+        if op.traits.view and op.reads:
             source = op.args[0].value
             self.bases.update(dict.fromkeys(self.ops[-1].results, self.bases.get(source, source)))
         return result
 
     def _record_in_place(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        """Record the op's functional twin. Whatever else shows the old contents may not be read."""
+        """Record an in-place op in its out-of-place form. Its older views may no longer be read."""
         packet = getattr(aten, func.overloadpacket.__name__.removesuffix("_"), None)
         twin = getattr(packet, func._overloadname, None)
         if twin is None or twin._schema.is_mutable:

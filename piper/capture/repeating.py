@@ -16,7 +16,7 @@ _PLAIN = (bool, int, float, str, type(None))
 
 
 def capture_stack(module: nn.Module, path: str, capture: Callable[[], Model]) -> Model:
-    """What `capture` gives for a model whose class only calls each layer at `path` in turn."""
+    """Capture a model that calls the layers at `path` in turn, tracing only a few equal ones."""
     layers: nn.ModuleList = getattr(module, path)
     hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     kinds = [_kind(layer) for layer in layers]

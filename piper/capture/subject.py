@@ -103,7 +103,7 @@ def _identity(module: nn.Module, form: BatchForm, dtype: torch.dtype | None, key
 
 
 def _loss_weight(module: nn.Module, model: Model, form: BatchForm) -> LossWeight | None:
-    """The count that the graph shows or, failing that, a causal language model's next tokens."""
+    """How to count a microbatch's targets: from the graph, or else as a causal LM's next tokens."""
     names = list(inspect.signature(module.forward).parameters)
     key = "labels" if form.keywords or "labels" not in names else names.index("labels")
     if isinstance(module, Transformer):

@@ -42,7 +42,7 @@ class CountedTargets:
 
 def counted_targets(model: Model, broadcast: frozenset[str]) -> CountedTargets | None:
     """The count, if the loss is a sum divided by something that the batch alone decides."""
-    reader = _Reader(model)
+    reader = _LossReader(model)
     found = reader.divisors(reader.named(model.loss))
     # Beside the mean there may be routers' balance losses, which are per microbatch anyway.
     means = [divisor for divisor in found if divisor is not None]
@@ -52,7 +52,7 @@ def counted_targets(model: Model, broadcast: frozenset[str]) -> CountedTargets |
     return CountedTargets(count, broadcast, means[0][1]) if count else None
 
 
-class _Reader:
+class _LossReader:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._homes = {name: chunk for chunk in model.chunks for name in chunk.outputs}

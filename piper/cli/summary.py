@@ -34,6 +34,7 @@ def summary_data(explanation: Explanation, tokens_per_step: int | None) -> dict[
         "room": prediction.room._asdict(),
         "communicators": max(len(plan.uses) for plan in prediction.program.plans),
         "extrapolated": prediction.extrapolated,
+        "uncounted_ops": prediction.uncounted_ops,
         "expert_load_limit": prediction.expert_load_limit,
         "devices": prediction.program.devices,
         "global_batch": prediction.program.global_batch,
@@ -58,13 +59,14 @@ def summary(
         "usable": room_text(prediction.room),
         "experts": findings.experts_text(prediction),
         "extrapolated": f"{prediction.extrapolated:.0%} of the work is outside the profile's data",
+        "warning": findings.uncounted_text(prediction),
     }
     reasons = {
         "the step": findings.shares_text(explanation.mean, step),
         "critical path": findings.path_text(explanation),
         "memory peak": findings.peak_text(explanation),
         "activations": findings.activations_text(explanation),
-        "to mend": findings.mend_text(explanation),
+        "to fix": findings.fix_text(explanation),
     }
     width = min(console().width, _MOST_COLUMNS)
     return [

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from piper.ir.kernels.graph import Graph, Here, Op, Ref, Sym, overload
+from piper.ir.kernels.graph import Graph, Here, Op, Ref, Sym
 from piper.ir.kernels.kernel import Kernel
-from piper.ops import IMPLEMENTATIONS, products
+from piper.ir.kernels.traits import overload
+from piper.ops import IMPLEMENTATIONS, matmuls
 
 Runnable = Callable[..., tuple[torch.Tensor, ...]]
 
@@ -30,15 +31,6 @@ _METHODS = {
     "aten.addcmul.default": "addcmul",
 }
 _IN_PLACE = {"aten.add.Tensor", "aten.mul.Tensor", "aten.addcmul.default"}
-# Their results are dense, and share memory with nothing.
-_FRESH = {
-    *_IN_PLACE,
-    "aten.mm.default",
-    "aten.addmm.default",
-    "aten.bmm.default",
-    "aten.cat.default",
-    "piper.add_mm.default",
-}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -58,7 +50,7 @@ def runnable(kernel: Kernel, device: torch.device | str, rank: int = 0) -> Runna
 def written(
     kernel: Kernel, device: torch.device, rank: int, functions: Mapping[str, Callable[..., Any]]
 ) -> Runnable:
-    """The kernel's ops, one call each. Those that `functions` names do not pass the dispatcher."""
+    """Generate the function, with one call an op. Ops in `functions` skip PyTorch's dispatcher."""
     names: dict[str, Any] = {"math": math, "r": rank, "here": device, "reseed": _seeder(device)}
     # Below this guard, ops skip the bookkeeping that they still do under `no_grad`.
     names["below"] = torch._C._AutoDispatchBelowADInplaceOrView
@@ -84,15 +76,15 @@ def _fastest(op: Op, graph: Graph, device: torch.device) -> Op:
     left, right = (graph.specs[argument.value] for argument in op.args)
     # Routed rows change with each call, and oneDNN makes a kernel for each shape.
     sides = [size for size in (*left.shape, right.shape[1]) if isinstance(size, int)]
-    if len(sides) == 3 and products.onednn_is_faster(device, left.dtype, *sides):
+    if len(sides) == 3 and matmuls.onednn_is_faster(device, left.dtype, *sides):
         return replace(op, target="piper.onednn_mm.default")
     return op
 
 
 def _spare_operands(kernel: Kernel) -> set[int]:
-    """The ops that may overwrite their first operand: it is the kernel's own, and at its end."""
+    """The ops that may run in place, as their first operand is a temporary at its last use."""
     graph, bases = kernel.graph, kernel.bases
-    makers = {value: op.target for op in graph.ops for value in op.results}
+    dense = {v for op in graph.ops if op.traits.dense or op.target in _IN_PLACE for v in op.results}
     last = {bases.get(v, v): at for at, op in enumerate(graph.ops) for v in op.reads}
     last.update({bases.get(value, value): -1 for value in graph.outputs})
     reshaped = {
@@ -106,7 +98,7 @@ def _spare_operands(kernel: Kernel) -> set[int]:
             first, *others = op.reads
             owner = bases.get(first, first)
             if (
-                makers.get(owner) in _FRESH
+                owner in dense
                 and (first == owner or first in reshaped)
                 and last[owner] == at
                 and graph.specs[first].shape

@@ -11,33 +11,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from piper.errors import RunError, cause_of
-from piper.ir.kernels.graph import Graph, Op
+from piper.ir.kernels.graph import Op, subgraph
 from piper.ir.kernels.kernel import Kernel
+from piper.ir.kernels.traits import traits_of
 from piper.ops import IMPLEMENTATIONS
 
 Runnable = Callable[..., tuple[Tensor, ...]]
 Write = Callable[[Kernel, torch.device, int, Mapping[str, Callable[..., Any]]], Runnable]
-
-# These pick their own kernel when they run, or have sizes that depend on data.
-_OPAQUE = (
-    "piper.attention",
-    "piper.grouped_mm",
-    "piper.accumulate_mm",
-    "piper.accumulate_rows",
-    "piper.literal",
-    "piper.onednn_mm",
-    "piper.token_scores",
-    "piper.wide_mm",
-)
-# On a GPU these are one or two launches already, and Inductor would make more of them.
-_OPAQUE_ON_GPU = (
-    "piper.combine",
-    "piper.dispatch",
-    "piper.embedding_part",
-    "piper.permute",
-    "piper.regroup",
-    "piper.rotary",
-)
 
 
 def compiled(kernel: Kernel, device: torch.device, rank: int, write: Write) -> Runnable:
@@ -73,12 +53,8 @@ def _parts(kernel: Kernel) -> Iterator[tuple[Kernel, bool]]:
     for at, ops in enumerate(runs):
         part = graph
         if len(runs) > 1:
-            made = [value for op in ops for value in op.results]
             later = {*graph.outputs, *(v for run in runs[at + 1 :] for op in run for v in op.reads)}
-            inputs = sorted({value for op in ops for value in op.reads} - {*made})
-            part = Graph(
-                tuple(inputs), tuple(ops), tuple(v for v in made if v in later), graph.specs
-            )
+            part = subgraph(ops, (v for op in ops for v in op.results if v in later), graph.specs)
         yield Kernel(part, kernel.bases, kernel.accumulators), not _draws(ops[0])
 
 
@@ -87,7 +63,7 @@ def _draws(op: Op) -> bool:
 
 
 def _lazily(kernel: Kernel, device: torch.device, rank: int, write: Write) -> Runnable:
-    """Compiled code holds for one layout of its inputs, which only the first call shows."""
+    """Compile at the first call, and again for each new combination of input strides."""
     function = write(kernel, device, rank, _functions(device.type))
     known: dict[object, Runnable] = {}
 
@@ -124,5 +100,5 @@ def _compile(function: Runnable, inputs: tuple[Tensor, ...]) -> Runnable:
 @functools.cache
 def _functions(device_type: str) -> dict[str, Callable[..., Any]]:
     """Inductor looks inside Piper's ops, except the opaque ones."""
-    opaque = _OPAQUE + _OPAQUE_ON_GPU * (device_type == "cuda")
-    return {name: f for name, f in IMPLEMENTATIONS.items() if not name.startswith(opaque)}
+    opaque = ("opaque", "opaque_on_gpu") if device_type == "cuda" else ("opaque",)
+    return {name: f for name, f in IMPLEMENTATIONS.items() if traits_of(name).fusion not in opaque}

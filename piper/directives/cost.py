@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from piper.directives.base import Directive, FilterField, changed, whole_chunks
-from piper.ir.dag import Dag, Times
+from piper.ir.dag import Dag, PassTimes
 
 Seconds = Annotated[float, Field(ge=0, le=1e6, strict=True)]
 
@@ -24,5 +24,5 @@ class Cost(Directive):
         whole = given.get("B", given.get("BI", 0.0) + given.get("BW", 0.0))
         seconds = {"F": 0.0, "B": whole, "BI": whole / 2, "BW": whole / 2}
         seconds.update(given.items())
-        times = Times({name: s / len(chunks) for name, s in seconds.items()}, self.hop_seconds)
+        times = PassTimes({name: s / len(chunks) for name, s in seconds.items()}, self.hop_seconds)
         return changed(dag, chunks, lambda node: replace(node, times=times))

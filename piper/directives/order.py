@@ -18,4 +18,4 @@ class Order(Directive):
     def rewrite(self, dag: ir.Dag, where: str) -> ir.Dag:
         matcher = Matcher(dag)
         slots = tuple(tuple(map(matcher.select, slot)) for slot in self.filters)
-        return replace(dag, orders=(*dag.orders, ir.Order(where, slots)))
+        return replace(dag, orders=(*dag.orders, ir.Ordering(where, slots)))

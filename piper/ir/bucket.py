@@ -8,7 +8,7 @@ from piper.ir.buffer import Buffer, Channel, Operand
 
 @dataclass(frozen=True)
 class Cut:
-    """How a tensor is divided: dimension `dim` is `outer` blocks, each cut evenly among a team.
+    """How a tensor is divided: dimension `dim` is `outer` blocks, each split among the ranks.
 
     `outer` is 1 unless several things lie side by side in the dimension, as in a fused QKV weight.
     """
@@ -19,7 +19,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Member:
-    """A parameter in a bucket. If it is `cut`, among a team of `among`, `shape` is one part's."""
+    """A parameter in a bucket. If it is `cut` among the ranks of `among`, `shape` is one rank's."""
 
     name: str
     offset: int

@@ -4,6 +4,7 @@ A node stands for all microbatches, passes and devices of its chunk, so the DAG'
 the model alone. Lowering writes the tasks out.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -16,7 +17,7 @@ PASSES = ("F", "B", "BI", "BW")
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """`where` names the directive, here and below, for the errors that lowering finds."""
+    """The devices that run a chunk. `where`, here and below, names the directive in errors."""
 
     where: str
     devices: Devices
@@ -49,8 +50,8 @@ class Sharding:
 
 
 @dataclass(frozen=True, eq=False)
-class Times:
-    """What a chunk's passes are expected to take, and a message to or from a later region."""
+class PassTimes:
+    """The seconds that a `cost` directive gives a chunk's passes, and its messages."""
 
     seconds: Mapping[str, float]
     hop_seconds: float
@@ -58,7 +59,7 @@ class Times:
 
 @dataclass(frozen=True)
 class Node:
-    """`placements` has one entry for each microbatch, once anything has been placed."""
+    """A chunk and the directives that apply to it. `placements` has an entry per microbatch."""
 
     chunk: Chunk
     tags: Mapping[str, int]
@@ -68,7 +69,7 @@ class Node:
     tensor_shardings: tuple[Sharding, ...] = ()
     recompute: Literal["none", "selective", "full"] = "none"
     compiled: bool = False
-    times: Times | None = None
+    times: PassTimes | None = None
 
     @property
     def label(self) -> str:
@@ -90,20 +91,20 @@ class Selection:
 
 
 @dataclass(frozen=True, eq=False)
-class Order:
+class Ordering:
     where: str
     slots: tuple[tuple[Selection, ...], ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Dag:
-    """`splits` gives each microbatch dimension's size, and `unsplit` the nodes it still lacks."""
+    """`splits` has each microbatch dimension's size; `unsplit` the nodes that its filter missed."""
 
     model: Model
     nodes: tuple[Node, ...]
     splits: Mapping[str, int] = field(default_factory=dict)
     unsplit: Mapping[str, frozenset[int]] = field(default_factory=dict)
-    orders: tuple[Order, ...] = ()
+    orders: tuple[Ordering, ...] = ()
 
     @classmethod
     def of(cls, model: Model) -> "Dag":
@@ -111,10 +112,7 @@ class Dag:
 
     @property
     def microbatches(self) -> int:
-        count = 1
-        for size in self.splits.values():
-            count *= size
-        return count
+        return math.prod(self.splits.values())
 
     def microbatch_tags(self, microbatch: int) -> dict[str, int]:
         """The first dimension that was split varies slowest."""

@@ -1,5 +1,6 @@
 """Filters: which chunks, microbatches and passes a directive speaks of."""
 
+import functools
 import json
 from collections.abc import Mapping
 
@@ -14,27 +15,24 @@ ANY, ABSENT = "*", "-"
 
 
 class Matcher:
-    """Matches filters against one DAG. An order repeats its filters' parts, so they are kept."""
+    """Matches filters against one DAG. An order has many similar filters, so it caches."""
 
     def __init__(self, dag: Dag) -> None:
         self._dag = dag
-        self._nodes: dict[_Pairs, frozenset[int]] = {}
-        self._microbatches: dict[_Pairs, tuple[int, ...]] = {}
+        self._nodes = functools.cache(self._match_nodes)
+        self._microbatches = functools.cache(functools.partial(microbatches_of, dag.splits))
 
     def select(self, filter_: Filter) -> Selection:
         splits = self._dag.splits
         tags = tuple((k, v) for k, v in filter_.items() if k != "PASS" and k not in splits)
         dims = tuple((k, v) for k, v in filter_.items() if k in splits)
-        if tags not in self._nodes:
-            self._nodes[tags] = self._match_nodes(tags)
-        if dims not in self._microbatches:
-            self._microbatches[dims] = self._match_microbatches(dims)
+        nodes, microbatches = self._nodes(tags), self._microbatches(dims)
         passes = passes_of(filter_.get("PASS", ANY))
-        if not (self._nodes[tags] and self._microbatches[dims] and passes):
+        if not (nodes and microbatches and passes):
             raise InputError(
                 f"the filter {json.dumps(filter_)} matches nothing. {self._why(filter_)}"
             )
-        return Selection(self._nodes[tags], self._microbatches[dims], passes)
+        return Selection(nodes, microbatches, passes)
 
     def _match_nodes(self, pairs: _Pairs) -> frozenset[int]:
         nodes = self._dag.nodes
@@ -43,18 +41,6 @@ class Matcher:
             matched = [at for at in matched if holds(pattern, nodes[at].tags.get(name))]
         return frozenset(matched)
 
-    def _match_microbatches(self, pairs: _Pairs) -> tuple[int, ...]:
-        patterns = dict(pairs)
-        matched = [0]
-        for name, size in self._dag.splits.items():
-            pattern = patterns.get(name, ANY)
-            if isinstance(pattern, int):
-                indices = [pattern] if pattern < size else []
-            else:
-                indices = [index for index in range(size) if holds(pattern, index)]
-            matched = [outer * size + index for outer in matched for index in indices]
-        return tuple(matched)
-
     def _why(self, filter_: Filter) -> str:
         indices: dict[str, set[int]] = {name: {0, n - 1} for name, n in self._dag.splits.items()}
         for node in self._dag.nodes:
@@ -62,17 +48,30 @@ class Matcher:
                 indices.setdefault(name, set()).add(index)
         for name, pattern in filter_.items():
             if name not in indices and name != "PASS" and pattern != ABSENT:
-                mends = {
+                fixes = {
                     "MB": "Add a split directive that makes it.",
                     "EP": "The model has no experts.",
                 }
-                mend = mends.get(name) or suggest(name, [*indices, "PASS"])
-                return f"Nothing is tagged {name}. {mend}"
+                fix = fixes.get(name) or suggest(name, [*indices, "PASS"])
+                return f"Nothing is tagged {name}. {fix}"
         ranges = [
             f"{n} runs from {min(indices[n])} to {max(indices[n])}" for n in filter_ if n in indices
         ]
         known = "; ".join(ranges) or "Everything has a PASS"
         return f"{known}, and all of a filter's pairs must hold at once."
+
+
+def microbatches_of(splits: Mapping[str, int], pairs: _Pairs) -> tuple[int, ...]:
+    """The microbatches that a filter's `pairs` match, given the size of each split dimension."""
+    patterns, matched = dict(pairs), [0]
+    for name, size in splits.items():
+        pattern = patterns.get(name, ANY)
+        if isinstance(pattern, int):
+            indices = [pattern] if pattern < size else []
+        else:
+            indices = [index for index in range(size) if holds(pattern, index)]
+        matched = [outer * size + index for outer in matched for index in indices]
+    return tuple(matched)
 
 
 def holds(pattern: Pattern, index: int | None) -> bool:

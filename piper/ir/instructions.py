@@ -22,7 +22,8 @@ Purpose = Literal["pp", "tp", "ep", "reduce", "gather", "step"]
 
 @dataclass(frozen=True)
 class Origin:
-    """Where an instruction comes from. `pass_` is F, B, BI, BW, R (a forward run again) or STEP."""
+    """Where an instruction comes from. `pass_` is F (forward), B (backward), BI and BW (its
+    halves for the input and the weight gradients), R (recomputation) or STEP (the step's end)."""
 
     pass_: str
     module: str = ""
@@ -45,8 +46,8 @@ class Compute:
 
 
 @dataclass(frozen=True, eq=False)
-class Communication:
-    """An operation that blocks its stream until all members of the team have reached it."""
+class _OnChannel:
+    """An operation that blocks its stream until all ranks of its process group have reached it."""
 
     origin: Origin
     purpose: Purpose
@@ -55,7 +56,7 @@ class Communication:
 
 
 @dataclass(frozen=True, eq=False)
-class Collective(Communication):
+class Collective(_OnChannel):
     """A collective along dimension 0; reductions are sums.
 
     A `target` that is not shared is allocated at dispatch. A reduction of a shared `source` may
@@ -75,8 +76,8 @@ class Collective(Communication):
 
 
 @dataclass(frozen=True, eq=False)
-class Transfer(Communication):
-    """One end of a message between the two members of each team."""
+class Transfer(_OnChannel):
+    """One end of a message between the two ranks of each process group."""
 
     message: str
     buffers: tuple[Buffer, ...]
@@ -93,6 +94,9 @@ class Send(Transfer):
 @dataclass(frozen=True, eq=False)
 class Receive(Transfer):
     """Receive into `buffers`, which are allocated at dispatch."""
+
+
+Communication = Collective | Send | Receive
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,17 +129,21 @@ class Allocate:
 
 @dataclass(frozen=True, eq=False)
 class Zero:
+    """Fill shared buffers with zeros."""
+
     buffers: tuple[Buffer, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Free:
+    """Release the memory of buffers."""
+
     buffers: tuple[Buffer, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """Add the squares of the owned gradients that count on this device to `squares`."""
+    """Add this device's part of the squared gradient norm to `squares`."""
 
     buckets: tuple[Bucket, ...]
     squares: Operand
@@ -151,25 +159,23 @@ class Optimize:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Computes, frees, and collectives on the compute stream among devices of this plan alone.
+    """A run of compute-stream instructions that waits for no device of another plan.
 
-    Microbatches share their blocks, so what reads a plan sums up each block once.
+    All microbatches share their blocks, so the verifier and the simulator analyse each only once.
     """
 
     instructions: tuple[Compute | Collective | Free, ...]
 
 
-Instruction = (
-    Block
-    | Compute
-    | Collective
-    | Send
-    | Receive
-    | Wait
-    | HostWait
-    | Allocate
-    | Zero
-    | Free
-    | Norm
-    | Optimize
-)
+# Passes over whole flat buffers, which run at the speed of memory.
+Upkeep = Zero | Norm | Optimize
+# These launch no kernel and move no data.
+Bookkeeping = Wait | HostWait | Allocate | Free
+# Code that treats each kind in its own way ends in `assert_never`. So once a kind is added here,
+# mypy lists all that must learn it.
+Instruction = Block | Compute | Communication | Upkeep | Bookkeeping
+
+
+def unblocked(instruction: Instruction) -> tuple[Instruction, ...]:
+    """The instructions in a block, or else the instruction itself."""
+    return instruction.instructions if isinstance(instruction, Block) else (instruction,)

@@ -14,8 +14,8 @@ Tags = tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)
-class Source:
-    """A value that no chunk makes. A tied parameter goes by its first name."""
+class ModelInput:
+    """A parameter, a buffer or a tensor of the batch. A tied parameter goes by its first name."""
 
     kind: Literal["parameter", "buffer", "input"]
     spec: Spec
@@ -54,7 +54,7 @@ class Model:
     """
 
     chunks: tuple[Chunk, ...]
-    sources: Mapping[str, Source]
+    sources: Mapping[str, ModelInput]
     loss: str
     differentiable: frozenset[str]
     bias_updates: tuple[BiasUpdate, ...] = ()

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from piper.ir import instructions as ir
 from piper.ir.buffer import Channel
@@ -30,17 +30,19 @@ class Use(NamedTuple):
 
 
 def uses_of(instructions: Iterable[ir.Instruction]) -> dict[Channel, Use]:
-    """`instructions` are those of a whole step, with their repeats."""
+    """How each channel is used by `instructions`, which are all those of one step."""
     kinds: dict[Channel, set[object]] = defaultdict(set)
     moved: Counter[Channel] = Counter()
     for outer, times in Counter(instructions).items():
-        for operation in outer.instructions if isinstance(outer, ir.Block) else (outer,):
+        for operation in ir.unblocked(outer):
             if isinstance(operation, ir.Collective):
                 kinds[operation.channel].add(operation.kind)
                 if moved[operation.channel] <= LIGHT_BYTES:
                     moved[operation.channel] += times * operation.nbytes()
             elif isinstance(operation, ir.Transfer):
                 kinds[operation.channel].add(type(operation))
+            elif not isinstance(operation, ir.Block | ir.Compute | ir.Upkeep | ir.Bookkeeping):
+                assert_never(operation)
     uses = {}
     for channel, seen in kinds.items():
         pairwise = ("all_to_all" in seen, ir.Send in seen, ir.Receive in seen)

@@ -1,4 +1,4 @@
-"""Plans that only evaluate work on the training plans' weights, laid out as they are."""
+"""Let evaluation plans read the weights where the training plans keep them."""
 
 from piper.errors import InputError
 from piper.ir.dag import Dag

@@ -7,7 +7,7 @@ from piper.capture.backward.kernels import Kernels, kernels_of
 from piper.errors import InputError, cause_of
 from piper.ir.buffer import Buffer
 from piper.ir.model import Model
-from piper.lowering.steps import Run, Script, Step
+from piper.lowering.steps import Exchange, GraphRun, Script, Step
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,15 +21,15 @@ class Edge:
 
 
 @dataclass(frozen=True)
-class Flow:
+class Dataflow:
     """`trained` are the parameters that get a gradient. As in PyTorch, no other is updated."""
 
-    kernels: dict[Run, Kernels]
+    kernels: dict[GraphRun, Kernels]
     edges: list[Edge]
     trained: set[str]
 
 
-def follow(model: Model, script: Script) -> Flow:
+def follow(model: Model, script: Script) -> Dataflow:
     parameters = {name for name, source in model.sources.items() if source.kind == "parameter"}
     homes = {
         name: at
@@ -38,7 +38,7 @@ def follow(model: Model, script: Script) -> Flow:
         for name in step.outputs
     }
     reached = {script.results[model.loss]}
-    kernels: dict[Run, Kernels] = {}
+    kernels: dict[GraphRun, Kernels] = {}
     crossing: dict[tuple[int, int, bool], dict[str, None]] = defaultdict(dict)
     for region, steps in reversed(list(enumerate(script.regions))):
         for step in reversed(steps):
@@ -55,15 +55,19 @@ def follow(model: Model, script: Script) -> Flow:
         Edge(*key, {n: Buffer(n if key[2] else f"d{n}", script.specs[n]) for n in names})
         for key, names in crossing.items()
     ]
-    return Flow(kernels, edges, parameters & reached)
+    return Dataflow(kernels, edges, parameters & reached)
 
 
 def _gradients(
-    step: Step, script: Script, parameters: set[str], reached: set[str], kernels: dict[Run, Kernels]
+    step: Step,
+    script: Script,
+    parameters: set[str],
+    reached: set[str],
+    kernels: dict[GraphRun, Kernels],
 ) -> list[bool]:
     """Which of the step's inputs it gives a gradient."""
     given = tuple([name in reached for name in step.outputs])
-    if not isinstance(step, Run):
+    if isinstance(step, Exchange):
         return [*given]
     positions = frozenset([at for at, name in enumerate(step.inputs) if name in parameters])
     wanted = tuple([name in script.differentiable for name in step.inputs])

@@ -28,7 +28,7 @@ def add(spec: Spec) -> Kernel:
 
 @functools.cache
 def hand_over(specs: tuple[Spec, ...]) -> Kernel:
-    """Give tensors to buffers that another region owns. It does no work."""
+    """A kernel with no ops, which renames tensors to the buffers that another region reads."""
     return _kernel(len(specs), [], tuple(range(len(specs))), list(specs))
 
 

@@ -1,9 +1,14 @@
-"""Give a pass its waits and frees: each as late, and as early, as it can be."""
+"""Insert a pass's `Wait`s as late as possible, and its `Free`s as early as possible."""
+
+from typing import assert_never, cast
 
 from piper.ir import instructions as ir
 from piper.ir.buffer import Buffer, Operand
 
-Body = list[ir.Instruction]
+# A pass as it is written, before it has waits and frees.
+_Written = ir.Compute | ir.Collective | ir.HostWait
+Body = list[_Written]
+FinishedBody = list[_Written | ir.Wait | ir.Free]
 
 
 class Lifetimes:
@@ -13,16 +18,16 @@ class Lifetimes:
         self._kept = kept
         self._needed: set[Buffer] = set()
 
-    def finish(self, body: Body, received: list[Buffer]) -> Body:
+    def finish(self, body: Body, received: list[Buffer]) -> FinishedBody:
         """`received` are the buffers that exist before the pass and belong to it."""
-        finished: Body = []
+        finished: FinishedBody = []
         for instruction in reversed(_with_waits(self._without_unused(body))):
             self._free(_touched(instruction), finished)
             finished.append(instruction)
         self._free(received, finished)
         return finished[::-1]
 
-    def _free(self, buffers: list[Buffer], finished: Body) -> None:
+    def _free(self, buffers: list[Buffer], finished: FinishedBody) -> None:
         """Going backwards, a buffer that has not been seen yet is at its last use."""
         done = []
         for buffer in buffers:
@@ -34,7 +39,7 @@ class Lifetimes:
             finished.append(ir.Free(tuple(done)))
 
     def _without_unused(self, body: Body) -> Body:
-        """Running a layer again, for one, also makes results that its backward pass never reads."""
+        """Drop instructions whose results nothing reads, such as a recomputed layer's output."""
         wanted = self._needed | self._kept
         kept: Body = []
         for instruction in reversed(body):
@@ -46,8 +51,8 @@ class Lifetimes:
         return kept[::-1]
 
 
-def _with_waits(body: Body) -> Body:
-    result: Body = []
+def _with_waits(body: Body) -> list[_Written | ir.Wait]:
+    result: list[_Written | ir.Wait] = []
     running: dict[Buffer, ir.Collective] = {}
     for instruction in body:
         for operand in _read(instruction) if running else ():
@@ -60,22 +65,24 @@ def _with_waits(body: Body) -> Body:
     return [*result, *map(ir.Wait, running.values())]
 
 
-def _read(instruction: ir.Instruction) -> tuple[Operand, ...]:
+def _read(instruction: _Written) -> tuple[Operand, ...]:
     if isinstance(instruction, ir.Compute):
         return instruction.inputs
     if isinstance(instruction, ir.Collective):
         return (instruction.source,)
-    return (instruction.sent, instruction.received) if isinstance(instruction, ir.HostWait) else ()
+    if isinstance(instruction, ir.HostWait):
+        return instruction.sent, instruction.received
+    assert_never(instruction)
 
 
-def _made(instruction: ir.Instruction) -> tuple[Buffer, ...]:
+def _made(instruction: _Written) -> tuple[Buffer, ...]:
     if isinstance(instruction, ir.Compute):
         return instruction.outputs
-    return (instruction.target.buffer,) if isinstance(instruction, ir.Collective) else ()
+    return () if isinstance(instruction, ir.HostWait) else (instruction.target.buffer,)
 
 
-def _touched(instruction: ir.Instruction) -> list[Buffer]:
+def _touched(instruction: _Written | ir.Wait) -> list[Buffer]:
     """An operation on another stream holds its buffers until it is waited for."""
     if isinstance(instruction, ir.Wait):
-        instruction = instruction.operation  # type: ignore[assignment]
+        return _touched(cast(ir.Collective, instruction.operation))
     return [*[operand.buffer for operand in _read(instruction)], *_made(instruction)]

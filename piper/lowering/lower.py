@@ -15,9 +15,9 @@ from piper.lowering.evaluation import borrowed_buckets
 from piper.lowering.flow import follow
 from piper.lowering.groups import Groups
 from piper.lowering.ordering.sequence import sequences
-from piper.lowering.ordering.tasks import Task, Tasks
+from piper.lowering.ordering.tasks import PassTask, TaskGraph
 from piper.lowering.ordering.timing import run_in_order
-from piper.lowering.ordering.units import Item, Pass
+from piper.lowering.ordering.units import Item, PassBody
 from piper.lowering.regions import Region, find_regions
 from piper.lowering.script import tensor_sharding, write_script
 from piper.lowering.state.buckets import make_buckets
@@ -52,13 +52,13 @@ def lower(
         return Template(context, region, group, stores[group])
 
     @functools.cache
-    def cached_pass(region: Region, group: int, name: str) -> Pass:
-        return Pass(template(region, group).body(name), stores[group].owners)
+    def cached_pass(region: Region, group: int, name: str) -> PassBody:
+        return PassBody(template(region, group).body(name), stores[group].owners)
 
-    def pass_of(task: Task) -> Pass:
+    def pass_of(task: PassTask) -> PassBody:
         return cached_pass(task.region, task.group, task.pass_)
 
-    tasks = Tasks(dag, regions, flow.edges, trains)
+    tasks = TaskGraph(dag, regions, flow.edges, trains)
     # A forward pass is finished together with the first backward pass that is asked for.
     for task in tasks.all:
         if task.pass_ in ("B", "BI"):

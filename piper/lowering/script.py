@@ -7,13 +7,13 @@ from dataclasses import replace
 from piper.capture.chunks import pruned
 from piper.errors import InputError
 from piper.ir.dag import Dag, Node, Sharding
-from piper.ir.kernels.graph import Graph, Spec, Sym, ancestors, bind_samples, map_leaves
+from piper.ir.kernels.graph import Graph, ancestors, bind_samples
 from piper.lowering.groups import Axis, Groups
 from piper.lowering.regions import Region
 from piper.lowering.sharding.divider import Held
 from piper.lowering.sharding.expert_parallel import add_experts, find_experts
 from piper.lowering.sharding.tensor_parallel import KeepWholeError, TensorParallel
-from piper.lowering.steps import Run, Script
+from piper.lowering.steps import GraphRun, Script
 
 
 def tensor_sharding(dag: Dag, regions: list[Region], groups: Groups) -> Sharding | None:
@@ -75,13 +75,13 @@ class _Writer:
         model = self._model = dag.model
         self._groups, self._regions = groups, regions
         self._parameters = {name for name, s in model.sources.items() if s.kind == "parameter"}
-        specs = {name: _bound(source.spec, samples) for name, source in model.sources.items()}
+        specs = {name: source.spec.for_samples(samples) for name, source in model.sources.items()}
         self._script = Script([[] for _ in regions], specs, set(model.differentiable))
         self._tensors = sharding and TensorParallel(
             self._script, self._parameters, sharding, whole, routes_locally
         )
 
-    def write(self, runs: list[tuple[int, Run]]) -> Script:
+    def write(self, runs: list[tuple[int, GraphRun]]) -> Script:
         script, tensors, loss = self._script, self._tensors, self._model.loss
         scopes = [run.node.tags.get("TP") for _, run in runs]
         for (region, run), scope, following in zip(runs, scopes, [*scopes[1:], None], strict=True):
@@ -96,12 +96,12 @@ class _Writer:
                 )
         return script
 
-    def _add_whole(self, region: int, run: Run) -> None:
+    def _add_whole(self, region: int, run: GraphRun) -> None:
         for name in self._parameters.intersection(run.inputs):
             self._script.divide(name, None)
         self._script.add(region, run)
 
-    def _add_experts(self, region: int, run: Run) -> bool:
+    def _add_experts(self, region: int, run: GraphRun) -> bool:
         if not run.node.expert_shardings:
             return False
         axis, sharding = _common_axis(
@@ -128,7 +128,7 @@ class _Writer:
         return True
 
 
-def _runs(dag: Dag, regions: list[Region], samples: int) -> Iterator[tuple[int, Run]]:
+def _runs(dag: Dag, regions: list[Region], samples: int) -> Iterator[tuple[int, GraphRun]]:
     """A run for each chunk. What depends on no parameter, like rotary tables and masks, is made
     again in each region that needs it, which spares a message that would skip stages."""
     model = dag.model
@@ -139,7 +139,7 @@ def _runs(dag: Dag, regions: list[Region], samples: int) -> Iterator[tuple[int, 
 
         def copied(
             name: str, user: Node, region: Region = region, copies: dict[str, str] = copies
-        ) -> Iterator[Run]:
+        ) -> Iterator[GraphRun]:
             if name in makers and makers[name] < region.nodes.start and name not in copies:
                 chunk = pruned(model.chunks[makers[name]], {name})
                 for source in chunk.inputs:
@@ -147,7 +147,7 @@ def _runs(dag: Dag, regions: list[Region], samples: int) -> Iterator[tuple[int, 
                 copies[name] = f"{name}@{region.index}"
                 node = Node(chunk, {**dict(chunk.tags), "PP": user.tags.get("PP", 0)})
                 inputs = tuple(copies.get(source, source) for source in chunk.inputs)
-                yield Run(
+                yield GraphRun(
                     node, makers[name], bind_samples(chunk.graph, samples), inputs, (copies[name],)
                 )
 
@@ -158,7 +158,7 @@ def _runs(dag: Dag, regions: list[Region], samples: int) -> Iterator[tuple[int, 
             inputs = tuple(copies.get(name, name) for name in chunk.inputs)
             yield (
                 region.index,
-                Run(
+                GraphRun(
                     dag.nodes[position],
                     position,
                     bind_samples(chunk.graph, samples),
@@ -182,9 +182,3 @@ def _dependencies(graph: Graph) -> tuple[tuple[int, ...] | None, ...]:
         positions = tuple(at for at, value in enumerate(graph.inputs) if value in reads)
         found.append(None if any(op.seed is not None for op in ops) else positions)
     return tuple(found)
-
-
-def _bound(spec: Spec, samples: int) -> Spec:
-    return Spec(
-        map_leaves(lambda s: s.bind(b=samples) if isinstance(s, Sym) else s, spec.shape), spec.dtype
-    )

@@ -12,8 +12,8 @@ from piper.lowering.groups import Axis
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
-    """A graph on named values. `number` tells its random draws from those of other chunks."""
+class GraphRun:
+    """One call of a graph on named values. `number` is its chunk's, and seeds its dropout."""
 
     node: Node
     number: int
@@ -46,7 +46,7 @@ class Exchange:
     routing: Routing | None = None
 
 
-Step = Run | Exchange
+Step = GraphRun | Exchange
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Script:
 
     def add(self, region: int, step: Step) -> None:
         self.regions[region].append(step)
-        if isinstance(step, Run):
+        if isinstance(step, GraphRun):
             for name, value in zip(step.outputs, step.graph.outputs, strict=True):
                 self.specs[name] = step.graph.specs[value]
 

@@ -37,7 +37,7 @@ def accumulate_mm(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 @functools.cache
 def _widens_in_place(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether cuBLAS can add a product of `dtype` to an fp32 sum, which depends on the GPU."""
+    """Whether cuBLAS can add a matmul in `dtype` to an fp32 sum, which depends on the GPU."""
     total, ones = torch.ones(8, 8, device=device), torch.ones(8, 8, dtype=dtype, device=device)
     try:
         torch.addmm(total, ones.t(), ones, out_dtype=total.dtype, out=total)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from piper.errors import InputError
 from piper.ops import fused
-from piper.ops.registry import piper_op
+from piper.ops.registry import piper_op, save_inputs
 
 _GROUPED_ALIGNMENT_BYTES = 16
 _GROUPED_MAX_EXPERTS = 1023
@@ -171,7 +171,7 @@ def _has_grouped_kernel(counts: Tensor, rows: Tensor, other: Tensor) -> bool:
     )
 
 
-def _empty_product(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+def _empty_matmul(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     return rows.new_empty((rows.shape[0], weight.shape[2]))
 
 
@@ -198,16 +198,12 @@ def _empty_combine_gradients(
     return rows.new_empty(rows.shape), gates.new_empty(gates.shape)
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
 def _save_order(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(output[2])
     ctx.top_k = inputs[1].shape[1]
 
 
-def _differentiate_product(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate_matmul(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rows, weight, counts = ctx.saved_tensors
     drows = grouped_mm(grad, weight.transpose(1, 2), counts) if ctx.needs_input_grad[0] else None
     dweight = grouped_mm_weight(rows, grad, counts) if ctx.needs_input_grad[1] else None
@@ -223,13 +219,13 @@ def _differentiate_combine(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return drows, None, dgates
 
 
-grouped_mm.register_fake(_empty_product)
+grouped_mm.register_fake(_empty_matmul)
 grouped_mm_weight.register_fake(_empty_weight_gradient)
 dispatch.register_fake(_empty_dispatch)
 dispatch_backward.register_fake(_empty_token_gradient)
 combine.register_fake(_empty_combination)
 combine_backward.register_fake(_empty_combine_gradients)
 balance_bias.register_fake(lambda bias, counts, rate: None)
-grouped_mm.register_autograd(_differentiate_product, setup_context=_save_inputs)
+grouped_mm.register_autograd(_differentiate_matmul, setup_context=save_inputs)
 dispatch.register_autograd(_differentiate_dispatch, setup_context=_save_order)
-combine.register_autograd(_differentiate_combine, setup_context=_save_inputs)
+combine.register_autograd(_differentiate_combine, setup_context=save_inputs)

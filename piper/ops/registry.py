@@ -24,6 +24,10 @@ def piper_op(
     return declare
 
 
+def save_inputs(ctx: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which sums over tensors of `dtype` are kept."""
     return torch.float64 if dtype == torch.float64 else torch.float32

@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import assert_never
 
 from piper.ir import instructions as ir
 from piper.ir.analysis.listing import describe, flops_of, module_of, parts_of, stream_of
@@ -137,15 +138,15 @@ class _Users:
             self._readers.update((operand.buffer, readers) for operand in held if operand)
 
     def served_by(self, instruction: ir.Instruction) -> list[ir.Origin]:
-        """Messages and the step's own work name no chunk, so they go with those that they serve."""
+        """The chunks that an instruction works for: its own, or those that use its buffers."""
         operands: Sequence[Operand] = ()
         match instruction:
             case ir.Compute(origin) | ir.Collective(origin) if origin.pass_ != "STEP":
                 return [origin]
             case ir.Compute(inputs=inputs):
                 operands = inputs
-            case ir.Collective(source=source, purpose=purpose) if purpose != "step":
-                operands = [source]
+            case ir.Collective(source=source, purpose=purpose):
+                operands = [] if purpose == "step" else [source]
             case ir.Transfer(origin, buffers=buffers):
                 users = self._makers if isinstance(instruction, ir.Send) else self._readers
                 return [users[buffer][0] for buffer in buffers if users[buffer]] or [origin]
@@ -153,4 +154,8 @@ class _Users:
                 operands = buffers
             case ir.Norm(buckets) | ir.Optimize(buckets):
                 operands = [bucket.weights for bucket in buckets]
+            case ir.Block() | ir.Wait() | ir.HostWait() | ir.Allocate() | ir.Free():
+                pass
+            case _:
+                assert_never(instruction)
         return [origin for operand in operands for origin in self._readers[operand.buffer]]

@@ -83,11 +83,12 @@ def _dominant(cell: dict[_Fill, float]) -> _Fill:
 
 
 def _written(kind: str, microbatch: int | None, cells: int, digits: int) -> str:
-    """A microbatch's number is written only where any other's would fit too."""
+    """The text of one pass, `cells` wide, with its microbatch if the longest number would fit."""
     letter = KINDS[kind].letter
-    if microbatch is None or kind not in COMPUTE_KINDS or cells <= digits:
-        return letter * cells
-    return f"{letter}{microbatch}".ljust(cells, "-")
+    if microbatch is not None and kind in COMPUTE_KINDS and cells >= len(letter) + digits:
+        return f"{letter}{microbatch}".ljust(cells, "-")
+    # Of BI and BW, a single cell shows the letter that tells them apart.
+    return letter * cells if len(letter) == 1 else letter[-cells:].ljust(cells, "-")
 
 
 def _style(kind: str) -> str:

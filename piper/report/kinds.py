@@ -1,12 +1,12 @@
 """The kinds of work that pictures tell apart. Compute has cool colours, communication warm ones."""
 
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from piper.ir import instructions as ir
 
 
 class Kind(NamedTuple):
-    """`letter` stands for it in the terminal."""
+    """`letter` is its short name in diagrams."""
 
     title: str
     colour: str
@@ -16,8 +16,8 @@ class Kind(NamedTuple):
 KINDS = {
     "F": Kind("forward", "#3b7ddd", "F"),
     "B": Kind("backward", "#1f9d7a", "B"),
-    "BI": Kind("backward for inputs", "#0b7285", "I"),
-    "BW": Kind("backward for weights", "#74a832", "W"),
+    "BI": Kind("backward for inputs", "#0b7285", "BI"),
+    "BW": Kind("backward for weights", "#74a832", "BW"),
     "R": Kind("recomputation", "#6f9fd8", "R"),
     "STEP": Kind("optimizer", "#5b6780", "O"),
     "pp": Kind("pipeline messages", "#ee8a1f"),
@@ -35,7 +35,7 @@ COMPUTE_KINDS = ("F", "B", "BI", "BW", "R", "STEP")
 def kind_of(instruction: ir.Instruction) -> str | None:
     """A key of `KINDS`, or None for what neither computes nor communicates."""
     match instruction:
-        case ir.Communication(purpose=purpose):
+        case ir.Collective(purpose=purpose) | ir.Transfer(purpose=purpose):
             return purpose
         case ir.Compute(origin=origin):
             return origin.pass_
@@ -46,4 +46,7 @@ def kind_of(instruction: ir.Instruction) -> str | None:
             return own or next(filter(None, map(kind_of, instructions)), None)
         case ir.Zero() | ir.Norm() | ir.Optimize():
             return "STEP"
-    return None
+        case ir.Wait() | ir.HostWait() | ir.Allocate() | ir.Free():
+            return None
+        case _:
+            assert_never(instruction)

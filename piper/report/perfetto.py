@@ -40,7 +40,9 @@ def _recorded(catalogue: Catalogue, recording: Recording, pids: Iterator[int]) -
     title = recording.title.lower()
     facts = functools.cache(functools.partial(_facts, catalogue))
 
-    def events(spans: Iterable[Span], tracks: list["_Process"], track: str = "") -> Iterator[Event]:
+    def events(
+        spans: Iterable[Span], tracks: list["_TraceProcess"], track: str = ""
+    ) -> Iterator[Event]:
         for span, operation, microbatch in catalogue.working([*spans]):
             args = {
                 **facts(operation),
@@ -52,7 +54,7 @@ def _recorded(catalogue: Catalogue, recording: Recording, pids: Iterator[int]) -
             yield from tracks[span.plan].slice(piece)
 
     plans = range(len(catalogue.groups))
-    processes = [_Process(next(pids), f"{title}: {catalogue.group_title(p)}") for p in plans]
+    processes = [_TraceProcess(next(pids), f"{title}: {catalogue.group_title(p)}") for p in plans]
     for process in processes:
         yield from process.opening()
     yield from events(recording.spans, processes)
@@ -69,13 +71,13 @@ def _facts(catalogue: Catalogue, operation: Operation) -> dict[str, str]:
 
 
 def _profiled(title: str, slices: list[Slice], pid: int) -> Iterator[Event]:
-    process = _Process(pid, title)
+    process = _TraceProcess(pid, title)
     yield from process.opening()
     for piece in slices:
         yield from process.slice(piece)
 
 
-class _Process:
+class _TraceProcess:
     """A group of devices, with a thread for each stream."""
 
     def __init__(self, pid: int, name: str) -> None:

@@ -1,14 +1,13 @@
 """From an instruction back to the directives that are responsible for it."""
 
 import functools
-import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, assert_never
 
 from piper.ir import instructions as ir
-from piper.ir.filters import ANY, Pattern, holds, passes_of
+from piper.ir.filters import ANY, Pattern, holds, microbatches_of, passes_of
 from piper.ir.model import Tags
 from piper.ir.plan import Program
 from piper.text import devices_text
@@ -55,7 +54,7 @@ class Provenance:
         self._splits = {d["dim_name"]: d["num_microbatches"] for d in directives if "dim_name" in d}
         self._homes = {d: at for at, plan in enumerate(program.plans) for d in plan.devices}
         self._rules: dict[str, list[_Rule]] = {}
-        self._microbatches = functools.cache(self._match_microbatches)
+        self._microbatches = functools.cache(functools.partial(microbatches_of, self._splits))
         self._contests = functools.cache(self._find_contests)
         for number, directive in enumerate(directives, 1):
             self._rules.setdefault(directive["op"], []).extend(self._rules_of(number, directive))
@@ -63,16 +62,18 @@ class Provenance:
     def contests(
         self, plan: int, instruction: ir.Instruction, origins: Iterable[ir.Origin]
     ) -> Iterator[Contest]:
-        """The rules that bear on an instruction, not a block, which serves `origins`."""
+        """The directives that may have caused an instruction which serves the chunks `origins`."""
         ops: tuple[str, ...] = ("replicate",)
         if isinstance(instruction, ir.Communication):
-            if instruction.purpose == "step":
+            if (purpose := instruction.purpose) == "step":
                 return
-            # Messages, and sums over the copies of a tied weight, come of where things are placed.
-            between = len(instruction.channel.plans) > 1
-            ops = ("place" if between else _FOR_PURPOSE.get(instruction.purpose, "place"),)
-        elif isinstance(instruction, ir.Compute) and instruction.origin.pass_ != "STEP":
-            ops = _FOR_COMPUTE
+            # `place` causes messages, and sums over the copies of a tied weight.
+            placed = purpose == "pp" or len(instruction.channel.plans) > 1
+            ops = ("place" if placed else _FOR_PURPOSE[purpose],)
+        elif isinstance(instruction, ir.Compute):
+            ops = ops if instruction.origin.pass_ == "STEP" else _FOR_COMPUTE
+        elif not isinstance(instruction, ir.Block | ir.Upkeep | ir.Bookkeeping):
+            assert_never(instruction)
         found = [
             c for o in origins for op in ops for c in self._contests(plan, op, o.tags, o.pass_)
         ]
@@ -102,20 +103,12 @@ class Provenance:
         for slot, filter_ in filters:
             pairs = {k: tuple(v) if isinstance(v, list) else v for k, v in filter_.items()}
             passes = passes_of(pairs.pop("PASS", ANY))
-            dims = tuple(pairs.pop(name, ANY) for name in self._splits)
+            dims = tuple((name, pairs.pop(name, ANY)) for name in self._splits)
             key = (tuple(pairs.items()), passes)
             if key not in rules:
                 rules[key] = _Rule(number, directive["op"], plans, *key)
             rules[key].slots.update(dict.fromkeys(self._microbatches(dims), slot))
         return rules.values()
-
-    def _match_microbatches(self, patterns: tuple[Pattern, ...]) -> list[int]:
-        matched = [0]
-        for pattern, size in zip(patterns, self._splits.values(), strict=True):
-            indices = [pattern] if isinstance(pattern, int) else range(size)
-            pairs = itertools.product(matched, [i for i in indices if holds(pattern, i)])
-            matched = [outer * size + index for outer, index in pairs]
-        return matched
 
 
 def citations(contests: Iterable[Contest], microbatch: int | None) -> tuple[Citation, ...]:

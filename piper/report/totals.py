@@ -24,17 +24,16 @@ class Total:
     count: int = 0
     seconds: float = 0.0
 
-    def add(self, other: "Total") -> None:
-        self.count += other.count
-        self.seconds += other.seconds
+    def add(self, seconds: float, count: int = 1) -> None:
+        self.count += count
+        self.seconds += seconds
 
 
 def totals(catalogue: Catalogue, spans: Sequence[Span]) -> dict[Operation, Total]:
     found: dict[Operation, Total] = {}
     for span, operation, microbatch in catalogue.working(spans):
         total = found.get(operation) or found.setdefault(operation, Total(microbatch))
-        total.count += 1
-        total.seconds += span.end - span.start - span.waited
+        total.add(span.end - span.start - span.waited)
     return found
 
 
@@ -104,8 +103,9 @@ def differences(
     for operation, total in after.items():
         empty = Difference(operation, Total(), Total(total.microbatch))
         sums = found.setdefault((operation.plan, operation.name), empty)
-        sums.simulated.add(before.get(operation, Total()))
-        sums.measured.add(total)
+        if predicted := before.get(operation):
+            sums.simulated.add(predicted.seconds, predicted.count)
+        sums.measured.add(total.seconds, total.count)
     return sorted(found.values(), key=lambda difference: -abs(difference.seconds))
 
 

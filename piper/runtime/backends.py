@@ -11,20 +11,20 @@ import torch
 Backends = tuple[tuple[str, Any], ...]
 
 
-class _Setting(NamedTuple):
+class _Switch(NamedTuple):
     read: Callable[[], Any]
     write: Callable[[Any], object]
 
 
-def _attribute(path: str) -> _Setting:
+def _attribute(path: str) -> _Switch:
     *parents, name = path.split(".")
     owner = functools.reduce(getattr, parents, torch.backends)
-    return _Setting(lambda: getattr(owner, name), lambda value: setattr(owner, name, value))
+    return _Switch(lambda: getattr(owner, name), lambda value: setattr(owner, name, value))
 
 
-def _attention_kernel(name: str) -> _Setting:
+def _attention_kernel(name: str) -> _Switch:
     cuda = torch.backends.cuda
-    return _Setting(getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp"))
+    return _Switch(getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp"))
 
 
 def _determinism() -> tuple[bool, bool]:
@@ -51,10 +51,10 @@ _ATTRIBUTES = (
     "cudnn.deterministic",
 )
 _SETTINGS = {
-    "matmul": _Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    "matmul": _Switch(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     **{path: _attribute(path) for path in _ATTRIBUTES},
     **{name: _attention_kernel(name) for name in ("flash", "mem_efficient", "cudnn", "math")},
-    "deterministic": _Setting(
+    "deterministic": _Switch(
         _determinism, lambda both: torch.use_deterministic_algorithms(both[0], warn_only=both[1])
     ),
 }
@@ -73,7 +73,7 @@ def adopt_backends(backends: Backends) -> None:
             _SETTINGS[name].write(value)
 
 
-def _value(setting: _Setting) -> Any:
+def _value(setting: _Switch) -> Any:
     """PyTorch refuses to read TF32's older settings once the newer ones contradict them."""
     with contextlib.suppress(RuntimeError):
         return setting.read()

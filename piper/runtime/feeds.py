@@ -31,15 +31,15 @@ class Share(NamedTuple):
 
 
 class Helping(NamedTuple):
-    """A replica's part of the batch at `position`, without the data: which of the batch's
-    microbatches it runs on, and their shares of the loss."""
+    """What a worker that reads its own data is told: the batch's `position`, which of its
+    microbatches to run (`sources`), and each one's share of the loss."""
 
     position: int
     sources: list[int]
     weights: list[float]
 
     def bare(self) -> Share:
-        """All that a stage needs which takes none of the batch."""
+        """The share for a pipeline stage that reads none of the batch."""
         return Share({}, {}, self.weights)
 
 

@@ -7,7 +7,7 @@ import operator
 import random
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from torch import Tensor
@@ -19,13 +19,13 @@ from piper.ir.buffer import Buffer, Channel, Operand
 from piper.ir.plan import Plan
 from piper.runtime.backends import Backends, current_backends
 from piper.runtime.beacon import position_word
-from piper.runtime.links import Link
+from piper.runtime.links import GroupLink
 from piper.runtime.state import State
 from piper.runtime.streams import Action, Streams
 
 # All that one microbatch has: its tensors, operations in flight and routed sizes, each at a slot.
 Frame = list[Any]
-Bound = Callable[[Frame], None]
+Bound = Callable[[Frame], object]
 _SEED, _ENTRY = 0, 1
 
 
@@ -43,8 +43,8 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a worker stands in its program."""
+class WorkerPlace:
+    """A worker's device, data-parallel replica and tensor-parallel rank."""
 
     device: torch.device
     replica: int
@@ -52,7 +52,7 @@ class Place:
 
 
 def _last_readers(block: Sequence[ir.Instruction]) -> Iterator[ir.Collective]:
-    """The all-reduces whose source was made in this block, shares no memory and is freed next."""
+    """The all-reduces that may run in place: their source is a temporary that is freed next."""
     fresh: set[Buffer] = set()
     for instruction, following in itertools.pairwise(block):
         if isinstance(instruction, ir.Compute) and instruction.kernel.graph.ops:
@@ -69,9 +69,9 @@ class Interpreter:
     def __init__(
         self,
         plan: Plan,
-        place: Place,
+        place: WorkerPlace,
         state: State,
-        links: Mapping[Channel, Link],
+        links: Mapping[Channel, GroupLink],
         streams: Streams,
         settings: Settings,
     ) -> None:
@@ -138,6 +138,7 @@ class Interpreter:
         return self._slots[key]
 
     def _bind(self, instruction: ir.Instruction, inner: bool = False) -> Bound:
+        state = self._state
         match instruction:
             case ir.Block(instructions):
                 self._in_place.update(_last_readers(instructions))
@@ -158,23 +159,20 @@ class Interpreter:
                 return self._host_wait(instruction)
             case ir.Free(buffers):
                 return self._free(buffers)
-        action = self._action(instruction)
-        return lambda _: action()
-
-    def _action(self, instruction: ir.Instruction) -> Callable[[], Any]:
-        state = self._state
-        match instruction:
             case ir.Allocate(buffer):
-                return functools.partial(
-                    state.tensor(buffer).untyped_storage().resize_, buffer.nbytes()
-                )
+                storage, nbytes = state.tensor(buffer).untyped_storage(), buffer.nbytes()
+                return lambda _: storage.resize_(nbytes)
             case ir.Zero(buffers):
-                return functools.partial(torch._foreach_zero_, [*map(state.tensor, buffers)])
+                tensors = [*map(state.tensor, buffers)]
+                return lambda _: torch._foreach_zero_(tensors)
             case ir.Norm(buckets, squares):
-                return state.norm_step(buckets, squares)
+                add_squares = state.norm_step(buckets, squares)
+                return lambda _: add_squares()
             case ir.Optimize(buckets, squares):
-                return state.optimizer_step(buckets, squares, self._settings.clip_norm)
-        raise TypeError(f"not an instruction: {instruction!r}")
+                update = state.optimizer_step(buckets, squares, self._settings.clip_norm)
+                return lambda _: update()
+            case _:
+                assert_never(instruction)
 
     def _block(self, parts: list[Bound]) -> Bound:
         def run(frame: Frame) -> None:
@@ -278,7 +276,7 @@ class Interpreter:
         return lambda _: torch.empty(shape, dtype=spec.dtype, device=device)
 
     def _collective(self, collective: ir.Collective) -> Callable[[Frame], Action]:
-        """What is prepared happens on the compute stream, which owns all allocations."""
+        """A function that allocates the target on the compute stream, and returns the call."""
         method = getattr(self._links[collective.channel], collective.kind)
         if collective.kind == "reduce_scatter":
             method = functools.partial(method, scratch=collective.source.buffer.shared)

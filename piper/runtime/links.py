@@ -6,7 +6,7 @@ Every operation holds the stream that calls it until it has ended. Tensors are c
 import functools
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,11 +29,11 @@ _STAND_INS = {
 }
 
 
-class Link:
-    """One team's communicator on NCCL. `position` is this device's place in the team."""
+class GroupLink:
+    """One process group's communicator on NCCL. `position` is this device's rank within it."""
 
-    def __init__(self, group: Any, team: Sequence[int], device: int) -> None:
-        self.size, self.position = len(team), team.index(device)
+    def __init__(self, group: Any, ranks: Sequence[int], device: int) -> None:
+        self.size, self.position = len(ranks), ranks.index(device)
         self._group = group
         self._peer = 1 - self.position
 
@@ -49,15 +49,10 @@ class Link:
         """With `scratch`, the source may be destroyed."""
         self._group._reduce_scatter_base(target.view(-1), source.view(-1)).wait()
 
-    def all_to_all(
-        self,
-        source: Tensor,
-        target: Tensor,
-        sent: list[int] | None = None,
-        received: list[int] | None = None,
-    ) -> None:
-        options = dist.AllToAllOptions()
-        self._group.alltoall_base(target, source, received or [], sent or [], options).wait()
+    def all_to_all(self, source: Tensor, target: Tensor, *splits: list[int]) -> None:
+        """`splits` are the rows sent to each rank and those received. Without them it is even."""
+        sent, received = splits or ([], [])
+        self._group.alltoall_base(target, source, received, sent, dist.AllToAllOptions()).wait()
 
     def send(self, tensors: Sequence[Tensor]) -> None:
         alone, small = _sorted_by_size(tensors)
@@ -126,7 +121,7 @@ def _portable(tensor: Tensor) -> Tensor:
     return tensor.view(_STAND_INS[tensor.dtype]) if tensor.dtype in _STAND_INS else tensor
 
 
-class GlooLink(Link):
+class GlooLink(GroupLink):
     """Gloo's own gather and scatter copy the whole buffer, and are slower than these. Its
     collectives also run on a thread that may hold their tensors after the plan has freed them."""
 
@@ -164,13 +159,8 @@ class GlooLink(Link):
     def all_gather(self, source: Tensor, target: Tensor) -> None:
         self._exchange([source.view(-1)] * self.size, target.view(self.size, -1).unbind())
 
-    def all_to_all(
-        self,
-        source: Tensor,
-        target: Tensor,
-        sent: list[int] | None = None,
-        received: list[int] | None = None,
-    ) -> None:
+    def all_to_all(self, source: Tensor, target: Tensor, *splits: list[int]) -> None:
+        sent, received = splits or ([], [])
         self._exchange(
             source.split_with_sizes(sent) if sent else source.tensor_split(self.size),
             target.split_with_sizes(received) if received else target.tensor_split(self.size),
@@ -213,31 +203,22 @@ class GlooLink(Link):
         del self._group
 
 
+def _through_host(collective: Callable[..., None]) -> Callable[..., None]:
+    def staged(link: GroupLink, source: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> None:
+        result = torch.empty_like(target, device="cpu")
+        collective(link, source.cpu(), result, *args, **kwargs)
+        target.copy_(result)
+
+    return staged
+
+
 class StagedLink(GlooLink):
     """For ranks that share a GPU, which NCCL refuses: traffic goes through the host."""
 
-    def _staged(self, operation: Any, source: Tensor, target: Tensor, *options: Any) -> None:
-        result = torch.empty_like(target, device="cpu")
-        operation(source.cpu(), result, *options)
-        target.copy_(result)
-
-    def all_reduce(self, source: Tensor, target: Tensor) -> None:
-        self._staged(super().all_reduce, source, target)
-
-    def all_gather(self, source: Tensor, target: Tensor) -> None:
-        self._staged(super().all_gather, source, target)
-
-    def reduce_scatter(self, source: Tensor, target: Tensor, scratch: bool = False) -> None:
-        self._staged(super().reduce_scatter, source, target, scratch)
-
-    def all_to_all(
-        self,
-        source: Tensor,
-        target: Tensor,
-        sent: list[int] | None = None,
-        received: list[int] | None = None,
-    ) -> None:
-        self._staged(super().all_to_all, source, target, sent, received)
+    all_reduce = _through_host(GlooLink.all_reduce)
+    all_gather = _through_host(GlooLink.all_gather)
+    reduce_scatter = _through_host(GlooLink.reduce_scatter)
+    all_to_all = _through_host(GlooLink.all_to_all)
 
     def send(self, tensors: Sequence[Tensor]) -> None:
         super().send([tensor.cpu() for tensor in tensors])
@@ -249,26 +230,26 @@ class StagedLink(GlooLink):
             tensor.copy_(data)
 
 
-_KINDS = {"nccl": Link, "gloo": GlooLink, "staged": StagedLink}
+_KINDS = {"nccl": GroupLink, "gloo": GlooLink, "staged": StagedLink}
 _COLLECTIVES = Use(collectives=True)
-# A team, what its link was connected for, and its number among the links that share those two.
+# A group's ranks, what its link was connected for, and its number among the links alike in both.
 _Key = tuple[tuple[int, ...], Use, int]
 
 
 class Links:
     """A worker's communicators. They are kept from one plan to the next while they are of use.
 
-    They are made directly, as `new_group` would sort a team's ranks, whose order matters here.
+    They are made directly, as `new_group` would sort a group's ranks, whose order matters here.
     Their operations time out when those of `store` do.
     """
 
     def __init__(self, rank: int, backend: str, device: torch.device, store: dist.Store) -> None:
         self._rank, self._backend, self._device, self._store = rank, backend, device, store
-        self._links: dict[_Key, Link] = {}
+        self._links: dict[_Key, GroupLink] = {}
         self._generation = 0
         self._timeout = store.timeout  # type: ignore[attr-defined]
 
-    def open(self, channels: Mapping[Channel, Use] | Sequence[Channel]) -> dict[Channel, Link]:
+    def open(self, channels: Mapping[Channel, Use] | Sequence[Channel]) -> dict[Channel, GroupLink]:
         """This worker's link on each channel that it is in, ready for its use or else for
         collectives. Making a communicator is a collective, so every worker of the pool must call
         this, and the members of a channel must all name it, in the same order among the others."""
@@ -277,28 +258,28 @@ class Links:
         keys: dict[Channel, _Key] = {}
         seen: Counter[object] = Counter()
         for channel in channels:
-            for team in (team for team in channel.teams if self._rank in team):
-                kind = (team, uses.get(channel, _COLLECTIVES))
+            for ranks in (ranks for ranks in channel.teams if self._rank in ranks):
+                kind = (ranks, uses.get(channel, _COLLECTIVES))
                 seen[kind] += 1
                 keys[channel] = (*kind, seen[kind])
         for key in [key for key in self._links if key not in keys.values()]:
             self._links.pop(key).close()
         for key in keys.values():
-            # The two ends of a message differ in their use, so a name counts all the team's links.
-            team, use, _ = key
-            seen[team] += 1
+            # The two ends of a message differ in their use, so a name counts all the group's links.
+            ranks, use, _ = key
+            seen[ranks] += 1
             if key not in self._links:
-                self._links[key] = self._connect(team, use, seen[team])
+                self._links[key] = self._connect(ranks, use, seen[ranks])
         return {channel: self._links[key] for channel, key in keys.items()}
 
-    def _connect(self, team: tuple[int, ...], use: Use, number: int) -> Link:
-        name = f"link {self._generation} {hash(team)} {number}"
-        place = (dist.PrefixStore(name, self._store), team.index(self._rank), len(team))
+    def _connect(self, ranks: tuple[int, ...], use: Use, number: int) -> GroupLink:
+        name = f"link {self._generation} {hash(ranks)} {number}"
+        place = (dist.PrefixStore(name, self._store), ranks.index(self._rank), len(ranks))
         if self._backend == "nccl":
             # A link serves one stream, so its messages are meant to run one after another.
             os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
             options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-            options.group_name, options.global_ranks_in_group = name, list(team)
+            options.group_name, options.global_ranks_in_group = name, list(ranks)
             options._timeout = self._timeout
             if use.light:
                 # NCCL's buffers go with the number of its blocks.
@@ -306,6 +287,6 @@ class Links:
             group: Any = dist.ProcessGroupNCCL(*place, options)
         else:
             group = dist.ProcessGroupGloo(*place, self._timeout)  # type: ignore[call-arg]
-        link = _KINDS[self._backend](group, team, self._rank)
+        link = _KINDS[self._backend](group, ranks, self._rank)
         link.connect(self._device, use)
         return link

@@ -1,58 +1,56 @@
 """What a worker holds for one program: its state, and interpreters of its plans."""
 
-import dataclasses
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from piper.ir.buffer import Channel
 from piper.ir.plan import Plan
 from piper.ir.traffic import Use
-from piper.runtime.interpreter import Interpreter, Place, Settings
-from piper.runtime.links import Link
+from piper.runtime.interpreter import Interpreter, Settings, WorkerPlace
+from piper.runtime.links import GroupLink
 from piper.runtime.state import State
 from piper.runtime.streams import Streams
 
 
+@dataclass(eq=False)
 class Loaded:
     """A plan, bound to memory and links."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        place: Place,
-        state: State,
-        links: Mapping[Channel, Link],
-        streams: Streams,
-        settings: Settings,
-    ) -> None:
-        self.plan, self.state = plan, state
-        self._place, self._links, self._streams, self._settings = place, links, streams, settings
-        self.interpreter = Interpreter(plan, place, state, links, streams, settings)
-        self._totals = state.tensor(plan.loss.buffer)
+    plan: Plan
+    place: WorkerPlace
+    state: State
+    links: Mapping[Channel, GroupLink]
+    streams: Streams
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        bound = (self.plan, self.place, self.state, self.links, self.streams, self.settings)
+        self.interpreter = Interpreter(*bound)
 
     def reseeded(self, seed: int) -> "Loaded":
-        settings = dataclasses.replace(self._settings, seed=seed)
-        return Loaded(self.plan, self._place, self.state, self._links, self._streams, settings)
+        return replace(self, settings=replace(self.settings, seed=seed))
 
     def beside(
-        self, plan: Plan, links: Mapping[Channel, Link], constants: Mapping[str, Tensor]
+        self, plan: Plan, links: Mapping[Channel, GroupLink], constants: Mapping[str, Tensor]
     ) -> "Loaded":
         """Another plan on the same weights and buffers. `constants` are those that it alone has."""
-        state = self.state.shared_with(plan, constants)
-        return Loaded(plan, self._place, state, links, self._streams, self._settings)
+        return replace(self, plan=plan, state=self.state.shared_with(plan, constants), links=links)
 
     def totals(self) -> tuple[float, float]:
         """The loss and the squared gradient norm of the last run."""
-        totals = self._totals.tolist()
+        totals = self.state.tensor(self.plan.loss.buffer).tolist()
         return totals[self.plan.loss.offset], totals[self.plan.squares.offset]
 
 
 def stand_ins(
     wanted: Mapping[Channel, Use], present: Mapping[Channel, Use]
 ) -> dict[Channel, Channel]:
-    """For each wanted channel, a present one that serves the same teams, or else itself. Two
-    programs never run at once, and each further communicator would cost a GPU memory."""
+    """Let evaluation reuse training's communicators, since each further one costs GPU memory.
+
+    Maps each wanted channel to a present one with the same process groups, or else to itself.
+    """
     free, found = dict(present), {}
     for channel, use in wanted.items():
         able = (c for c, made in free.items() if c.teams == channel.teams and made.covers(use))

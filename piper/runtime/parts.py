@@ -1,7 +1,7 @@
-"""Where the numbers that a device holds lie in the model's whole tensors.
+"""Where a device's shards lie in the model's whole tensors.
 
-A device holds a flat range of one part of a parameter. That is a few boxes of the whole, and boxes
-are all that loading, saving and gathering know of a strategy.
+A device holds a flat range of its part of each parameter, which is a few rectangular boxes of the
+whole. Loading, saving and gathering work on boxes, and so need not know the strategy.
 """
 
 import math
@@ -42,7 +42,7 @@ class Box(NamedTuple):
             yield from Box(self.name, offsets, values).split(most_bytes)
 
 
-class Stretch(NamedTuple):
+class OwnedRange(NamedTuple):
     """The elements from `start` on of part number `part` of a parameter, flattened."""
 
     member: Member

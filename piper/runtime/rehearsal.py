@@ -16,7 +16,7 @@ from piper.ir.buffer import Channel
 from piper.ir.plan import Plan
 from piper.runtime.backends import adopt_backends
 from piper.runtime.feeds import Share
-from piper.runtime.interpreter import Interpreter, Place, Settings
+from piper.runtime.interpreter import Interpreter, Settings, WorkerPlace
 from piper.runtime.metering import peak_rise_bytes
 from piper.runtime.state import State
 from piper.runtime.streams import streams_for
@@ -47,7 +47,7 @@ class Timings(NamedTuple):
 
 
 class StubLink:
-    """A team of `size` in which this device is first. What arrives is cut from `noise`."""
+    """A process group of `size` with this device first. What arrives is cut from `noise`."""
 
     def __init__(self, size: int, noise: Tensor) -> None:
         self.size, self.position, self._noise = size, 0, noise
@@ -63,15 +63,9 @@ class StubLink:
     def reduce_scatter(self, source: Tensor, target: Tensor, scratch: bool = False) -> None:
         self.all_reduce(source.view(self.size, -1)[0], target.view(-1))
 
-    def all_to_all(
-        self,
-        source: Tensor,
-        target: Tensor,
-        sent: list[int] | None = None,
-        received: list[int] | None = None,
-    ) -> None:
+    def all_to_all(self, source: Tensor, target: Tensor, *splits: list[int]) -> None:
         """As many rows arrive as leave, and the experts get even shares of them."""
-        if sent is None and not source.is_floating_point():
+        if not splits and not source.is_floating_point():
             total, count = source.sum(), target.numel()
             spare = torch.arange(count, device=target.device) < total % count
             target.view(-1).copy_(total // count + spare)
@@ -84,7 +78,7 @@ class StubLink:
     def receive(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             if tensor.is_floating_point():
-                _tile(tensor, self._noise)
+                fill_repeating(tensor, self._noise)
             else:  # a true mask, or an index that is in range
                 tensor.fill_(tensor.dtype == torch.bool)
 
@@ -106,13 +100,15 @@ def _timed(part: Part, device: torch.device) -> Timings:
     # Zeros would route every row to one expert, and let a GPU run faster than it does on real data.
     for bucket in plan.buckets:
         for buffer in {bucket.owned_weights.buffer, bucket.master.buffer}:
-            _tile(state.tensor(buffer), noise[:-1] * _WEIGHT_DEVIATION)
+            fill_repeating(state.tensor(buffer), noise[:-1] * _WEIGHT_DEVIATION)
     state.fill(part.literals)
     state.start_optimizer(part.optimizer)
     links: Any = {channel: StubLink(channel.size, noise[:-1]) for channel in part.channels}
     streams = streams_for(device)
     try:
-        interpreter = Interpreter(plan, Place(device, 0, 0), state, links, streams, part.settings)
+        interpreter = Interpreter(
+            plan, WorkerPlace(device, 0, 0), state, links, streams, part.settings
+        )
         feeds = part.share.feeds(device)
 
         def step() -> None:
@@ -136,8 +132,8 @@ def _timed(part: Part, device: torch.device) -> Timings:
         streams.close()
 
 
-def _tile(tensor: Tensor, block: Tensor) -> None:
-    """Repeat `block`, since drawing is slow. An odd length keeps a matrix's rows apart."""
+def fill_repeating(tensor: Tensor, block: Tensor) -> None:
+    """Fill `tensor` by repeating `block`. Give that an odd length, so that rows differ."""
     flat = tensor.view(-1)
     whole = len(flat) - len(flat) % len(block)
     flat[:whole].view(-1, len(block)).copy_(block)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from piper.ir.bucket import Bucket, Member
 from piper.ir.buffer import Buffer, Channel, Operand, Shard, View
 from piper.ir.plan import Plan
-from piper.runtime.parts import Box, Stretch, whole_box
+from piper.runtime.parts import Box, OwnedRange, whole_box
 from piper.runtime.updater import MakeOptimizer, Trained, Updater
 
 # A CPU sums in order, which loses digits over more fp32 numbers than this. A GPU sums in a tree.
@@ -34,7 +34,7 @@ class State:
         self._buckets = {m.name: bucket for bucket in plan.buckets for m in bucket.members}
         # What this device owns of each parameter.
         self.stretches = {
-            member.name: Stretch(member, self._position(member.among), inside.start)
+            member.name: OwnedRange(member, self._position(member.among), inside.start)
             for bucket in plan.buckets
             for member, inside, _ in self._owned(bucket)
         }
@@ -103,7 +103,7 @@ class State:
                 copies.remove(bucket.owned_weights)
                 for member in (member for member in bucket.members if member.name in names):
                     values = self._flat[bucket.weights][member.offset :][: member.numel]
-                    yield from Stretch(member, self._position(member.among), 0).boxes(values)
+                    yield from OwnedRange(member, self._position(member.among), 0).boxes(values)
             for operand in copies:
                 yield from self._boxes(bucket, operand, names)
 
@@ -134,7 +134,7 @@ class State:
             self.start_optimizer(make)
 
     def start_optimizer(self, make: MakeOptimizer) -> None:
-        """A shard keeps its parameter's name and number of dimensions, for weight decay rules."""
+        """Make the optimizer. A shard keeps its parameter's name and `ndim`, for weight decay."""
         trained, gradients = [], []
         for bucket in self._plan.buckets:
             if bucket.owned_gradients is not None:
@@ -153,7 +153,7 @@ class State:
         return self._counts(self._buckets[name])
 
     def _counts(self, bucket: Bucket) -> bool:
-        """Whether this device speaks for the values that it owns: each has one such device."""
+        """Whether this is the one replica that saves the bucket and counts its gradient norm."""
         if bucket.replicas:
             return bucket.primary and (bucket.sharded or not self._position(bucket.replicas))
         # Replicas of a frozen bucket have no channel, since they never talk.

@@ -120,7 +120,7 @@ def _may_fuse(group: dict[str, Any]) -> bool:
 def _kernel(
     optimizer: torch.optim.Optimizer, group: dict[str, Any], parameters: list[Tensor]
 ) -> Callable[[Tensor | None, Tensor | None], None]:
-    """The call in which `optimizer.step` ends, with its lists of tensors made once."""
+    """The fused call that `optimizer.step` would make, with its lists of tensors built once."""
     gradients: Any = [parameter.grad for parameter in parameters]
 
     def states(key: str) -> list[Tensor]:

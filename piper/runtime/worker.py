@@ -19,7 +19,7 @@ from piper.ir.traffic import Use
 from piper.runtime import cpu
 from piper.runtime.backends import Backends, adopt_backends
 from piper.runtime.feeds import Counts, Helping, Reader, Share
-from piper.runtime.interpreter import Place, Settings
+from piper.runtime.interpreter import Settings, WorkerPlace
 from piper.runtime.links import Links
 from piper.runtime.loaded import Loaded, stand_ins
 from piper.runtime.metering import peak_rise_bytes
@@ -86,7 +86,7 @@ class Worker:
         self._uses = _uses_in_order(plan, channels)
         links = self.links.open(self._uses)
         if plan is not None:
-            place = Place(self.device, *divmod(plan.devices.index(self.placement.rank), tp))
+            place = WorkerPlace(self.device, *divmod(plan.devices.index(self.placement.rank), tp))
             state = State(plan, self.placement.rank, self.device)
             self._loaded = Loaded(plan, place, state, links, self._streams, settings)
 

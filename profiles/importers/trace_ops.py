@@ -4,11 +4,17 @@ import math
 import re
 from typing import Any, NamedTuple, TypeGuard
 
+from piper.ir.kernels.traits import TABLE
 from profiles.format import Dtype, OpKind
 from profiles.importers.findings import MAX_RANKS, MAX_SIZE, Product, Transfer, operation
 
-# By the place of the first factor among the op's arguments.
-_MATMULS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::addmm_": 1, "aten::baddbmm": 1}
+# The profiler's name for each matmul, and the place of its first factor, which may follow a bias.
+_MATMULS = {
+    name.replace(".", "::") + in_place: int("add" in name)
+    for name, traits in TABLE.items()
+    if traits.flops == "matmul" and name.startswith("aten.")
+    for in_place in ("", "_")
+}
 # By the place of `is_causal`.
 _ATTENTIONS = {
     "aten::_scaled_dot_product_flash_attention": 4,

@@ -12,7 +12,7 @@ from piper.ir.buffer import Buffer, View
 from piper.ir.kernels.graph import Graph, Spec
 from piper.ir.kernels.kernel import Kernel
 from piper.ir.plan import Plan
-from piper.runtime.interpreter import Interpreter, Place, Settings
+from piper.runtime.interpreter import Interpreter, Settings, WorkerPlace
 from piper.runtime.state import State
 from piper.runtime.streams import streams_for
 from piper.runtime.updater import Trained, Updater
@@ -46,7 +46,7 @@ def _lag_seconds(worker: Any) -> float:
 def _overheads(worker: Any) -> dict[str, float]:
     device, plan, streams = worker.device, _idle_plan(), streams_for(worker.device)
     state = State(plan, 0, device)
-    interpreter = Interpreter(plan, Place(device, 0, 0), state, {}, streams, Settings())
+    interpreter = Interpreter(plan, WorkerPlace(device, 0, 0), state, {}, streams, Settings())
     steps = [host_seconds(lambda: interpreter.run(0, {0: {}}, False)) for _ in range(_REPEATS)]
     handovers = [
         host_seconds(lambda: streams.wait(streams.launch("other", lambda: None)))

@@ -1,31 +1,23 @@
 """Made-up inputs on which a kernel does the work that it does in a step."""
 
 import functools
-import math
 
 import torch
 from torch import Tensor
 
 from piper.ir.kernels.graph import Op, Ref, Sym
 from piper.ir.kernels.kernel import Kernel
+from piper.ir.kernels.traits import overload
+from piper.runtime.rehearsal import fill_repeating
 
 # A prime, so that no two rows of a tensor are alike and a router spreads them.
 _BLOCK = 65_521
 _SPREAD = 0.05
-# On a GPU these end the process if given a number outside [0, 1].
-_NEED_PROBABILITIES = ("aten.binary_cross_entropy", "aten.multinomial", "aten.bernoulli")
-_COUNTED = ("piper.grouped_mm", "piper.grouped_mm_weight", "piper.regroup")
-_PERMUTATIONS = {
-    "piper.dispatch_backward": ("order",),
-    "piper.combine": ("order",),
-    "piper.combine_backward": ("order",),
-    "piper.permute_rows": ("order", "inverse"),
-}
 
 
 def synthetic_inputs(kernel: Kernel, rows: int, device: torch.device) -> list[Tensor]:
     """Finite floats, true masks and zero indices; experts get even shares of the rows."""
-    positive = any(op.name.startswith(_NEED_PROBABILITIES) for op in kernel.graph.ops)
+    positive = any(op.traits.takes_probabilities for op in kernel.graph.ops)
     inputs = {}
     for value in kernel.graph.inputs:
         spec = kernel.graph.specs[value]
@@ -38,7 +30,8 @@ def synthetic_inputs(kernel: Kernel, rows: int, device: torch.device) -> list[Te
             fill = spec.dtype == torch.bool or _is_amount(value, kernel)
             inputs[value] = torch.full(shape, fill, dtype=spec.dtype, device=device)
     for op in kernel.graph.ops:
-        _route(op, kernel, rows, inputs)
+        if op.name.startswith("piper."):
+            _route(op, kernel, rows, inputs)
         if device.type == "cuda" and op.name == "aten.native_layer_norm_backward":
             _widen_statistics(op, kernel, inputs)
     return list(inputs.values())
@@ -48,12 +41,9 @@ def floats(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, signed: bool = True
 ) -> Tensor:
     """Random numbers in the normal range. One block is repeated, since drawing them is slow."""
-    block = _block(dtype, device, signed)
-    flat = torch.empty(math.prod(shape), dtype=dtype, device=device)
-    blocks, rest = divmod(len(flat), _BLOCK)
-    flat[: blocks * _BLOCK].view(blocks, _BLOCK).copy_(block)
-    flat[blocks * _BLOCK :].copy_(block[:rest])
-    return flat.view(shape)
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    fill_repeating(tensor, _block(dtype, device, signed))
+    return tensor
 
 
 @functools.cache
@@ -83,22 +73,23 @@ def _widen_statistics(op: Op, kernel: Kernel, inputs: dict[int, Tensor]) -> None
 
 
 def _route(op: Op, kernel: Kernel, rows: int, inputs: dict[int, Tensor]) -> None:
-    """Fill the inputs that `op` takes as the result of routing."""
+    """Fill the inputs that come from routing, which Piper's ops all give the same names."""
+    names = {argument.name for argument in overload(op.target)._schema.arguments}
 
     def given(name: str) -> Tensor | None:
         value = op.argument(name).value
         tensor = inputs.get(kernel.bases.get(value, value))
         return None if tensor is None else tensor.view(-1)
 
-    if op.name in _COUNTED and (counts := given("counts")) is not None:
+    if {"counts", "rows"} <= names and (counts := given("counts")) is not None:
         total = op.argument("rows")
         if isinstance(total, Ref):
             total = kernel.graph.specs[total.value].sizes(rows)[0]
         each, rest = divmod(total.bind(n=rows) if isinstance(total, Sym) else total, len(counts))
         counts.fill_(each)[:rest] += 1
-    if op.name == "piper.dispatch" and (choice := given("choice")) is not None:
+    if "choice" in names and (choice := given("choice")) is not None:
         choice.copy_(torch.arange(len(choice)) % op.argument("experts"))
-    for name in _PERMUTATIONS.get(op.name, ()):
+    for name in names & {"order", "inverse"}:
         if (order := given(name)) is not None:
             shuffled = torch.randperm(len(order), generator=torch.Generator().manual_seed(0))
             order.copy_(shuffled.argsort() if name == "inverse" else shuffled)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from piper.cluster.pool import Pool
 from piper.ir.buffer import Channel
-from piper.runtime.links import Link, Links
+from piper.runtime.links import GroupLink, Links
 from profiles.format import CollectiveTable, Figure, Operation, Origin
 from profiles.measure import pace
 from profiles.measure.clock import Call, device_seconds, host_seconds, longest, wall_seconds
@@ -77,7 +77,7 @@ def _between_nodes(pool: Pool, layout: Layout, nbytes: int, alone_seconds: float
 
 
 @contextlib.contextmanager
-def team_link(worker: Any, *teams: Team) -> Iterator[Link | None]:
+def team_link(worker: Any, *teams: Team) -> Iterator[GroupLink | None]:
     """The link of this rank's team, or None if it is in none. All ranks must enter."""
     # Opening the worker's own links would close those of a plan that it has loaded.
     shared = dist.distributed_c10d._get_default_store()
@@ -93,7 +93,7 @@ def scratch(nbytes: int, device: torch.device) -> Tensor:
     return torch.zeros(2, nbytes // 4, dtype=torch.float32, device=device)
 
 
-def operation_call(link: Link | None, op: Operation, nbytes: int, buffers: Tensor) -> Call:
+def operation_call(link: GroupLink | None, op: Operation, nbytes: int, buffers: Tensor) -> Call:
     """One `op` on `nbytes`, as plans do it. `p2p` goes there and back."""
     if link is None:
         return lambda: None

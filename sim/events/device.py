@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Mapping
+from typing import assert_never
 
 import simpy
 
@@ -11,22 +12,22 @@ from piper.ir.buffer import Channel
 from piper.ir.plan import Plan
 from piper.ir.timeline import Span
 from sim.events.flows import Activity, Flow
-from sim.events.streams import Operation, Place, Rendezvous, Stream
-from sim.events.tasks import Exchange, Pause, Run, Tasks
+from sim.events.streams import Dispatch, Place, Rendezvous, SimStream
+from sim.events.tasks import CommTask, ComputeTask, Tasks, WaitTask
 
 Process = Generator[simpy.Event, None, None]
 
 
-class Trace:
+class DeviceLog:
     """What a device notes for a timeline. `reached` holds the time at which each entry began."""
 
     def __init__(self) -> None:
         self.runs: list[tuple[Span, Place | None]] = []
-        self.operations: list[Operation] = []
+        self.operations: list[Dispatch] = []
         self.reached: list[float] = []
 
 
-class Device:
+class SimDevice:
     """A host, its compute stream and its other streams.
 
     The host and the compute stream each keep their own clock. That of the compute stream runs
@@ -43,12 +44,12 @@ class Device:
         computing: Activity,
         communicating: Activity,
         host_waits: bool,
-        trace: Trace | None,
+        trace: DeviceLog | None,
     ) -> None:
         self._env, self._index, self._plan, self._channels = env, index, plan, channels
         self._own, self._rivals, self._host_waits = (computing,), (communicating,), host_waits
-        self._streams: dict[str, Stream] = defaultdict(lambda: Stream(env))
-        self._awaited: Operation | None = None
+        self._streams: dict[str, SimStream] = defaultdict(lambda: SimStream(env))
+        self._awaited: Dispatch | None = None
         self.tasks, self.trace = tasks, trace
         self.end = self.host_bound_seconds = 0.0
         self.exposed_seconds: dict[ir.Purpose, float] = defaultdict(float)
@@ -57,7 +58,7 @@ class Device:
     def run(self) -> Process:
         # This loop is nearly all of a simulation's time, so it is kept in one piece.
         env, tasks, trace, streams = self._env, self.tasks, self.trace, self._streams
-        dispatched: dict[tuple[ir.Communication, int | None], Operation] = {}
+        dispatched: dict[tuple[ir.Communication, int | None], Dispatch] = {}
         # `ahead` says that `clock` has moved past SimPy's time.
         host = clock = stalled = 0.0
         ahead = False
@@ -65,7 +66,7 @@ class Device:
             task = tasks[instruction]
             if self._host_waits and clock > host:
                 host = clock
-            if type(task) is Run:
+            if type(task) is ComputeTask:
                 ready = host + task.cold_seconds - task.seconds
             else:
                 ready = host + task.launch_seconds
@@ -75,7 +76,7 @@ class Device:
                 clock, ahead = ready, True
             if trace:
                 trace.reached.append(clock)
-            if type(task) is Run:
+            if type(task) is ComputeTask:
                 if not task.seconds:
                     continue
                 task.count += 1
@@ -93,22 +94,24 @@ class Device:
                     trace.runs.append((span, self.last))
                     self.last = (self._index, entry)
                 continue
-            if type(task) is Exchange:
+            if type(task) is CommTask:
                 if ahead:
                     yield self._catch_up(clock)
                     ahead = False
                 operation = dispatched[task.instruction, microbatch] = self._dispatch(task, entry)
                 if task.instruction.stream != ir.COMPUTE_STREAM:
                     continue
-            elif type(task) is Pause:
+            elif type(task) is WaitTask:
                 operation = dispatched[task.operation, microbatch]
+            else:
+                assert_never(task)
             if operation.end is None and ahead:
                 yield self._catch_up(clock)
                 ahead = False
             if operation.end is None:
                 yield from self._wait(operation)
                 clock = env.now
-            if type(task) is Pause and task.stops_host:
+            if type(task) is WaitTask and task.stops_host:
                 host = max(host, operation.end or 0.0)
         if ahead:
             yield self._catch_up(clock)
@@ -120,7 +123,7 @@ class Device:
     def _catch_up(self, clock: float) -> simpy.Event:
         return simpy.Timeout(self._env, max(0.0, clock - self._env.now))
 
-    def _start(self, task: Run) -> simpy.Event:
+    def _start(self, task: ComputeTask) -> simpy.Event:
         done = simpy.Event(self._env)
         Flow(
             self._env,
@@ -133,19 +136,17 @@ class Device:
         )
         return done
 
-    def _dispatch(self, task: Exchange, entry: int) -> Operation:
+    def _dispatch(self, task: CommTask, entry: int) -> Dispatch:
         task.count += 1
         stream, channel = self._streams[task.instruction.stream], task.instruction.channel
-        operation = Operation(
-            task, stream, self._channels[channel], (self._index, entry), self.last
-        )
+        operation = Dispatch(task, stream, self._channels[channel], (self._index, entry), self.last)
         if self.trace:
             self.trace.operations.append(operation)
         stream.dispatch(operation)
         return operation
 
-    def _wait(self, operation: Operation) -> Process:
-        """Of a wait, only the part in which the operation's stream moves data is exposed."""
+    def _wait(self, operation: Dispatch) -> Process:
+        """Wait for `operation`. Only the time in which its stream moves data counts as exposed."""
         before = operation.stream.busy_seconds()
         operation.waiter, self._awaited = simpy.Event(self._env), operation
         yield operation.waiter

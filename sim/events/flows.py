@@ -1,6 +1,7 @@
 """Work in progress, which goes slower while other work needs the same links or device."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import simpy
 
@@ -8,21 +9,20 @@ import simpy
 _SLACK = 1e-12
 
 
+@dataclass(slots=True, eq=False)
 class Resource:
     """A link, or the cores of a node. Flows that ask for more than all of it slow down alike."""
 
-    __slots__ = ("demand", "flows", "plans")
-
-    def __init__(self, plans: frozenset[int]) -> None:
-        self.plans = plans
-        self.demand = 0.0
-        self.flows: list[Flow] = []
+    plans: frozenset[int]
+    demand: float = 0.0
+    flows: list["Flow"] = field(default_factory=list)
 
 
 # A resource, and the share of it that a flow needs to go at full speed.
 Demand = tuple[Resource, float]
 
 
+@dataclass(slots=True, eq=False)
 class Activity:
     """The flows of one kind on a device: its kernels, or its communication.
 
@@ -30,11 +30,9 @@ class Activity:
     `waiting_weight` times what a flow does.
     """
 
-    __slots__ = ("flows", "waiting", "waiting_weight")
-
-    def __init__(self, waiting_weight: float = 0.0) -> None:
-        self.flows: list[Flow] = []
-        self.waiting, self.waiting_weight = 0, waiting_weight
+    waiting_weight: float = 0.0
+    waiting: int = 0
+    flows: list["Flow"] = field(default_factory=list)
 
     def retime(self, now: float) -> None:
         """Let the flows know that their rivals have changed."""

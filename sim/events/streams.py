@@ -2,53 +2,47 @@
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import simpy
 
 from piper.ir import instructions as ir
 from sim.events.flows import Activity, Flow
-from sim.events.tasks import Exchange
+from sim.events.tasks import CommTask
 
 # A plan's number and the number of one of its entries.
 Place = tuple[int, int]
 
 
-class Operation:
+@dataclass(slots=True, eq=False)
+class Dispatch:
     """One dispatch of a communication.
 
     Its stream reaches it at `start`, and its last member has come by `matched`. `cause` is the
     entry that it waited for last.
     """
 
-    __slots__ = (
-        "cause", "end", "matched", "place", "rendezvous", "start", "stream", "task", "waiter",
-    )  # fmt: skip
-
-    def __init__(
-        self,
-        task: Exchange,
-        stream: "Stream",
-        rendezvous: "Rendezvous",
-        place: Place,
-        cause: Place | None,
-    ) -> None:
-        self.task, self.stream, self.rendezvous = task, stream, rendezvous
-        self.place, self.cause = place, cause
-        self.start = self.matched = 0.0
-        self.end: float | None = None
-        self.waiter: simpy.Event | None = None
+    task: CommTask
+    stream: "SimStream"
+    rendezvous: "Rendezvous"
+    place: Place
+    cause: Place | None
+    start: float = 0.0
+    matched: float = 0.0
+    end: float | None = None
+    waiter: simpy.Event | None = None
 
 
-class Stream:
+class SimStream:
     """A queue of operations, of which the first is running or waiting for its members."""
 
     def __init__(self, env: simpy.Environment) -> None:
         self._env = env
-        self.queue: deque[Operation] = deque()
+        self.queue: deque[Dispatch] = deque()
         self.moving = False
         self._busy_seconds = 0.0
 
-    def dispatch(self, operation: Operation) -> None:
+    def dispatch(self, operation: Dispatch) -> None:
         self.queue.append(operation)
         if len(self.queue) == 1:
             operation.start = self._env.now
@@ -88,9 +82,9 @@ class Rendezvous:
         self._rivals = [computing[plan] for plan in plans]
         self._communicating, self._computing = communicating, computing
         self._spins = any(activity.waiting_weight for activity in self._own)
-        self._arrived: dict[int, deque[Operation]] = {plan: deque() for plan in plans}
+        self._arrived: dict[int, deque[Dispatch]] = {plan: deque() for plan in plans}
 
-    def join(self, last: Operation) -> None:
+    def join(self, last: Dispatch) -> None:
         members = [last]
         if len(self._arrived) > 1:
             self._arrived[last.place[0]].append(last)
@@ -125,16 +119,16 @@ class Rendezvous:
                 deliver,
             )
         else:
-            # Through the event queue, or a long line of free operations would recurse.
+            # Through the event queue, or a long run of free operations would recurse.
             self._env.timeout(0).callbacks.append(deliver)
 
-    def _count_waiting(self, operation: Operation, change: int) -> None:
+    def _count_waiting(self, operation: Dispatch, change: int) -> None:
         """NCCL's kernel holds its SMs from its start, whether or not its peer has come."""
         plan = operation.place[0]
         self._communicating[plan].waiting += change
         self._computing[plan].retime(self._env.now)
 
-    def _wire_delay(self, members: list[Operation]) -> float:
+    def _wire_delay(self, members: list[Dispatch]) -> float:
         """What is left of a message's latency, which counts from the start of its send."""
         send = next(m for m in members if isinstance(m.task.instruction, ir.Send))
         return max(0.0, send.start + send.task.latency_seconds - self._env.now)

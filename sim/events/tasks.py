@@ -1,7 +1,8 @@
-"""Instructions summed up, once each, into what the simulator needs to know of them."""
+"""What the simulator needs to know of each instruction, worked out once for all its runs."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import assert_never, final
 
 from piper.ir import instructions as ir
 from profiles.kernels import KernelCost
@@ -9,9 +10,12 @@ from sim.costs import Costs
 from sim.events.flows import Demand, Resource
 from sim.events.topology import Topology
 
+_Local = ir.Compute | ir.Upkeep | ir.Allocate | ir.Free
 
+
+@final
 @dataclass(slots=True, eq=False)
-class Run:
+class ComputeTask:
     """Work that holds the compute stream for `seconds` and waits for no other plan.
 
     It cannot end sooner than `cold_seconds` after the host turns to it. It is `private` if only
@@ -32,8 +36,9 @@ class Run:
     delay_seconds: float = 0.0
 
 
+@final
 @dataclass(slots=True, eq=False)
-class Exchange:
+class CommTask:
     """One plan's part in a communication. A collective's latency is within its `seconds`."""
 
     instruction: ir.Communication
@@ -45,8 +50,9 @@ class Exchange:
     count: int = 0
 
 
+@final
 @dataclass(slots=True, eq=False)
-class Pause:
+class WaitTask:
     """A wait for `operation`, which may also stop the host."""
 
     operation: ir.Communication
@@ -54,7 +60,7 @@ class Pause:
     stops_host: bool
 
 
-Task = Run | Exchange | Pause
+Task = ComputeTask | CommTask | WaitTask
 
 
 @dataclass(frozen=True)
@@ -83,8 +89,8 @@ class Tasks(dict[ir.Instruction, Task]):
         task: Task
         if isinstance(instruction, ir.Wait | ir.HostWait):
             stops_host = isinstance(instruction, ir.HostWait)
-            task = Pause(instruction.operation, self._costs.instruction_seconds, stops_host)
-        elif isinstance(instruction, ir.Collective | ir.Transfer):
+            task = WaitTask(instruction.operation, self._costs.instruction_seconds, stops_host)
+        elif isinstance(instruction, ir.Communication):
             task = self._exchange(instruction)
         elif isinstance(instruction, ir.Block):
             task = self._run(instruction.instructions)
@@ -93,7 +99,7 @@ class Tasks(dict[ir.Instruction, Task]):
         self[instruction] = task
         return task
 
-    def _exchange(self, instruction: ir.Collective | ir.Transfer) -> Exchange:
+    def _exchange(self, instruction: ir.Communication) -> CommTask:
         costs, channel, sender = self._costs, instruction.channel, None
         if isinstance(instruction, ir.Transfer):
             peer = next((plan for plan in channel.plans if plan != self._plan), self._plan)
@@ -112,10 +118,10 @@ class Tasks(dict[ir.Instruction, Task]):
             busy = route.ranks_per_node * costs.cores.per_communication.value
             demands += [(cores, min(1.0, busy / costs.cores.count.value)) for cores in route.cores]
         launch = costs.instruction_seconds + costs.communication_launch_seconds
-        return Exchange(instruction, launch, latency, seconds, tuple(demands), cost.extrapolated)
+        return CommTask(instruction, launch, latency, seconds, tuple(demands), cost.extrapolated)
 
-    def _run(self, instructions: tuple[ir.Instruction, ...]) -> Run:
-        run = Run()
+    def _run(self, instructions: tuple[_Local | ir.Collective, ...]) -> ComputeTask:
+        run = ComputeTask()
         busy: dict[Resource, float] = defaultdict(float)
         interference = 0.0
         for instruction in instructions:
@@ -146,7 +152,9 @@ class Tasks(dict[ir.Instruction, Task]):
         return run
 
     @staticmethod
-    def _append(run: Run, seconds: float, overhead_seconds: float, cost: KernelCost) -> None:
+    def _append(
+        run: ComputeTask, seconds: float, overhead_seconds: float, cost: KernelCost
+    ) -> None:
         """Add work that the host turns to after `overhead_seconds` more."""
         run.launch_seconds += overhead_seconds
         cold = max(seconds, cost.cold_seconds, cost.launch_seconds)
@@ -154,9 +162,11 @@ class Tasks(dict[ir.Instruction, Task]):
         run.launch_seconds += cost.launch_seconds
         run.seconds += seconds
 
-    def _kernel_cost(self, instruction: ir.Instruction) -> KernelCost:
+    def _kernel_cost(self, instruction: _Local) -> KernelCost:
         if isinstance(instruction, ir.Compute):
             return self._costs.compute(instruction, self._conditions.expert_load)
-        if isinstance(instruction, ir.Zero | ir.Norm | ir.Optimize):
+        if isinstance(instruction, ir.Upkeep):
             return self._costs.upkeep(instruction, self._conditions.optimizer_states)
-        return KernelCost()
+        if isinstance(instruction, ir.Allocate | ir.Free):
+            return KernelCost()
+        assert_never(instruction)

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from piper.ir.plan import Program
 from piper.ir.timeline import Span
-from sim.events.device import Device, Trace
+from sim.events.device import DeviceLog, SimDevice
 from sim.events.streams import Place
-from sim.events.tasks import Conditions, Run
+from sim.events.tasks import ComputeTask, Conditions
 from sim.memory import alive_at_peak
 from sim.prediction import Timeline
 
 
 def timeline_of(
     program: Program,
-    devices: Sequence[Device],
+    devices: Sequence[SimDevice],
     peaks: Sequence[Sequence[int]],
     conditions: Conditions,
 ) -> Timeline:
@@ -26,7 +26,7 @@ def timeline_of(
         entries, tasks = program.plans[index].entries, devices[index].tasks
         for span, cause in trace.runs:
             task = tasks[entries[span.entry][0]]
-            if isinstance(task, Run) and task.communication_seconds:
+            if isinstance(task, ComputeTask) and task.communication_seconds:
                 share = sum(task.communication_seconds.values()) / task.seconds
                 span = span._replace(nested=share * (span.end - span.start))
             spans.append(span)
@@ -50,7 +50,7 @@ def timeline_of(
     )
 
 
-def _memory(trace: Trace, peaks: Sequence[int]) -> tuple[tuple[float, int], ...]:
+def _memory(trace: DeviceLog, peaks: Sequence[int]) -> tuple[tuple[float, int], ...]:
     points: list[tuple[float, int]] = []
     for seconds, nbytes in zip(trace.reached, peaks, strict=True):
         if not points or points[-1][1] != nbytes:

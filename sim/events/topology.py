@@ -1,9 +1,10 @@
 """Which links and cores the devices of each plan use.
 
-A plan stands for all its devices, so a resource stands for all links of one kind that serve the
-same plans, and carries the load of the busiest of them.
+One process simulates all devices of a plan. So one resource represents all links of a kind that
+serve the same plans, and carries the load of the busiest of them.
 """
 
+import functools
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ Devices = NDArray[np.int64]
 
 
 class Route(NamedTuple):
-    """A channel's spread and the resources that it uses. `ranks_per_node` counts all its teams."""
+    """A channel's spread and the resources that it uses. `ranks_per_node` counts all its groups."""
 
     spread: Spread
     intra: tuple[Resource, ...]
@@ -39,41 +40,36 @@ class Topology:
         self._plan_of = np.full(max(devices.max() for devices in self._devices) + 1, -1)
         for index, devices in enumerate(self._devices):
             self._plan_of[devices] = index
-        self._routes: dict[tuple[Channel, int | None], Route] = {}
+        self.route = functools.cache(self._route)
         self._spans: dict[int, tuple[Devices, Devices]] = {}
-        self._users: dict[int, list[list[frozenset[int]]]] = {}
+        self._users = functools.cache(self._sets_of_users)
         self._resources: dict[tuple[Kind, str, frozenset[int]], Resource] = {}
-
-    def route(self, channel: Channel, sender: int | None = None) -> Route:
-        """The route of a collective, or of a message that plan number `sender` sends."""
-        if (channel, sender) not in self._routes:
-            self._routes[channel, sender] = self._find(channel, sender)
-        return self._routes[channel, sender]
 
     def cores(self, plan: int) -> tuple[tuple[Resource, ...], int]:
         """The cores that a plan's devices run on, and the most of its devices on one node."""
         width = self._cluster.devices_per_node
         return self._shared("cores", "", width, [plan]), self._sharers(self._devices[plan], width)
 
-    def _find(self, channel: Channel, sender: int | None) -> Route:
+    def _route(self, channel: Channel, sender: int | None = None) -> Route:
+        """The route of a collective, or of a message that plan number `sender` sends."""
         per_node = self._cluster.devices_per_node
-        teams = np.asarray(channel.members)
+        groups = np.asarray(channel.members)
         # Channels between the same plans share their members.
         if (key := id(channel.members)) not in self._spans:
-            self._spans[key] = _node_counts(teams // per_node)
+            self._spans[key] = _node_counts(groups // per_node)
         nodes, local = self._spans[key]
         senders = receivers = list(channel.plans)
         if sender is not None:
             senders, receivers = [sender], [plan for plan in channel.plans if plan != sender]
         link = self._cluster.profile.network.intra_node
         intra = self._links("intra", link, senders, receivers)
-        sharers = self._sharers(teams, link.devices_per_link, sender)
+        sharers = self._sharers(groups, link.devices_per_link, sender)
         spread = Spread(channel.size, 1, channel.size, sharers)
         inter: tuple[Resource, ...] = ()
         if nodes.max() > 1:
             link = self._cluster.inter_node
             inter = self._links("inter", link, senders, receivers)
-            leaving = teams if nodes.min() > 1 else teams[nodes > 1]
+            leaving = groups if nodes.min() > 1 else groups[nodes > 1]
             spread = spread._replace(
                 nodes=int(nodes.max()),
                 per_node=int(local[nodes > 1].min()),
@@ -82,7 +78,7 @@ class Topology:
         if self._cluster.profile.cores is None:
             return Route(spread, intra, inter, (), 0)
         cores = self._shared("cores", "", per_node, list(channel.plans))
-        return Route(spread, intra, inter, cores, self._sharers(teams, per_node))
+        return Route(spread, intra, inter, cores, self._sharers(groups, per_node))
 
     def _links(
         self, kind: Kind, link: Link, senders: list[int], receivers: list[int]
@@ -94,9 +90,7 @@ class Topology:
 
     def _shared(self, kind: Kind, way: str, width: int, plans: list[int]) -> tuple[Resource, ...]:
         """The resources of `plans`, where each `width` neighbours on a node share one."""
-        if width not in self._users:
-            self._users[width] = self._sets_of_users(width)
-        keys = dict.fromkeys((kind, way, u) for plan in plans for u in self._users[width][plan])
+        keys = dict.fromkeys((kind, way, u) for plan in plans for u in self._users(width)[plan])
         return tuple(self._resources.setdefault(key, Resource(key[2])) for key in keys)
 
     def _sets_of_users(self, width: int) -> list[list[frozenset[int]]]:
@@ -125,10 +119,10 @@ class Topology:
 
 
 def _node_counts(homes: Devices) -> tuple[Devices, Devices]:
-    """For each team, given its members' nodes: its nodes, and its fewest members on one of them."""
-    teams, size = homes.shape
+    """From the node of each rank: each group's number of nodes, and its fewest ranks on one."""
+    groups, size = homes.shape
     if (homes == homes[:, :1]).all():
-        return np.full(teams, 1), np.full(teams, size)
+        return np.full(groups, 1), np.full(groups, size)
     if size == 2:
         nodes = 1 + (homes[:, 0] != homes[:, 1])
         return nodes, 3 - nodes

@@ -1,10 +1,10 @@
 """Why a simulated step takes the time and the memory that it does."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from piper.errors import InputError
 from piper.ir.timeline import Span
@@ -17,15 +17,6 @@ from sim.prediction import Breakdown, Prediction
 
 # Seconds by the keys of `KINDS`, in their order.
 Parts = dict[str, float]
-
-
-class Holding(NamedTuple):
-    """Buffers that differ only in their layer or other numbers."""
-
-    kind: str
-    name: str
-    tensors: int
-    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -48,7 +39,7 @@ class Explanation:
     memory: list[dict[str, int]]
     fullest: int
     peak_seconds: float
-    holdings: list[Holding]
+    holdings: list[Alive]
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -105,7 +96,7 @@ def _plan_parts(prediction: Prediction, catalogue: Catalogue, recording: Recordi
 
 
 def _parts(breakdown: Breakdown, passes: Parts) -> Parts:
-    # The breakdown has the last word on the sum, and the spans say how it divides.
+    # Scale the spans, so that the passes add up to the breakdown's compute time.
     scale = breakdown.compute_seconds / (sum(passes.values()) or 1.0)
     parts = {kind: seconds * scale for kind, seconds in passes.items()}
     parts.update(breakdown.exposed_seconds.items())
@@ -115,7 +106,7 @@ def _parts(breakdown: Breakdown, passes: Parts) -> Parts:
 def _path(
     catalogue: Catalogue, recording: Recording
 ) -> tuple[Parts, list[float], dict[Operation, Total]]:
-    """Between the spans of the path lies only the hosts' time."""
+    """The critical path's time by kind, by plan and by operation. Its gaps are the host's time."""
     parts: Parts = defaultdict(float)
     plans = [0.0] * len(catalogue.groups)
     operations: dict[Operation, Total] = {}
@@ -126,9 +117,7 @@ def _path(
         parts[operation.kind] += seconds - nested
         parts["tp"] += nested
         plans[span.plan] += seconds
-        total = operations.setdefault(operation, Total(microbatch))
-        total.count += 1
-        total.seconds += seconds
+        operations.setdefault(operation, Total(microbatch)).add(seconds)
     parts["host"] = recording.seconds - sum(plans)
     return _ordered(parts), plans, dict(sorted(operations.items(), key=lambda o: -o[1].seconds))
 
@@ -143,10 +132,10 @@ def _ordered(parts: Mapping[str, float]) -> Parts:
 
 
 def _bytes_by_kind(alive: tuple[Alive, ...]) -> dict[str, int]:
-    kinds: dict[str, int] = defaultdict(int)
+    kinds: Counter[str] = Counter()
     for item in alive:
         kinds[item.kind] += item.nbytes
-    return dict(sorted(kinds.items(), key=lambda kind: -kind[1]))
+    return dict(kinds.most_common())
 
 
 def _family(buffer: str) -> str:
@@ -162,12 +151,13 @@ def any_number(name: str) -> str:
     return re.sub(r"(?<![=\w])\d+\b", "*", name)
 
 
-def _holdings(alive: tuple[Alive, ...]) -> list[Holding]:
+def _holdings(alive: tuple[Alive, ...]) -> list[Alive]:
+    """`alive`, with buffers that differ only in their layer or other numbers counted as one."""
     found: dict[tuple[str, str], list[Alive]] = defaultdict(list)
     for item in alive:
         found[item.kind, _family(item.name)].append(item)
     holdings = [
-        Holding(*key, sum(item.copies for item in items), sum(item.nbytes for item in items))
+        Alive(*key, sum(item.copies for item in items), sum(item.nbytes for item in items))
         for key, items in found.items()
     ]
     return sorted(holdings, key=lambda holding: -holding.nbytes)

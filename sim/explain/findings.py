@@ -11,18 +11,18 @@ from sim.prediction import Prediction
 
 _LEAST_SHARE = 0.005
 _MOST_PARTS = 6
-_WORTH_MENDING = 0.03
-_MENDS = {
+_WORTH_FIXING = 0.03
+_FIXES = {
     "idle": "idle time. Try more microbatches, more virtual stages or more even stages.",
     "host": "the host's time to launch work. Try fewer, larger microbatches.",
     "pp": "waiting for pipeline messages. Try fewer stages, or a DualPipe schedule.",
-    "tp": "tensor-parallel traffic. Try a lower tp, with its teams within a node.",
+    "tp": "tensor-parallel traffic. Try a lower tp, with each group within a node.",
     "ep": "the experts' all-to-all. Try a lower ep, or a DualPipe schedule, which hides it.",
     "reduce": "gradient reduction. Try smaller buckets, which start sooner, or a lower ZeRO level.",
     "gather": "gathering weights. Try a deeper prefetch, a later reshard, or a lower ZeRO level.",
     "step": "the latency of the step's last all-reduce. Try more samples a step.",
 }
-_MEMORY_MENDS = {
+_MEMORY_FIXES = {
     "activations": "recompute, smaller microbatches, or a higher tp",
     "temporaries": "smaller microbatches or a higher tp",
     "optimizer": "zero = 1, or a higher pp or tp",
@@ -35,11 +35,12 @@ def findings(explanation: Explanation) -> list[str]:
     prediction = explanation.prediction
     computing = f"Devices compute for {1 - prediction.bubble:.0%} of the step."
     experts = experts_text(prediction)
-    memory = f"It {experts}." if experts else _memory_mend(explanation)
+    memory = f"It {experts}." if experts else _memory_fix(explanation)
     return [
-        f"{computing} {_time_mend(explanation)}".strip(),
+        f"{computing} {_time_fix(explanation)}".strip(),
         f"The critical path is {path_text(explanation)}.",
         f"Memory peaks {peak_text(explanation)}. {memory}".strip(),
+        *([f"The step may take longer: {ops}."] if (ops := uncounted_text(prediction)) else []),
     ]
 
 
@@ -79,13 +80,18 @@ def experts_text(prediction: Prediction) -> str | None:
     return f"fits with {load} on one device"
 
 
-def mend_text(explanation: Explanation) -> str:
+def uncounted_text(prediction: Prediction) -> str:
+    names = ", ".join(prediction.uncounted_ops)
+    return names and f"the FLOPs of {names} are unknown, so only memory traffic is priced"
+
+
+def fix_text(explanation: Explanation) -> str:
     """What to try first, if anything stands out."""
-    return _memory_mend(explanation) or _time_mend(explanation)
+    return _memory_fix(explanation) or _time_fix(explanation)
 
 
-def _time_mend(explanation: Explanation) -> str:
-    """What fills the critical path on one device shows as idle time on all others."""
+def _time_fix(explanation: Explanation) -> str:
+    """Also look at the critical path: one device's slow work shows on the others only as idle."""
     wholes = {"step": explanation.mean, "critical path": explanation.path}
     losses = [
         (seconds / explanation.prediction.step_seconds, whole, kind)
@@ -94,19 +100,19 @@ def _time_mend(explanation: Explanation) -> str:
         if kind not in COMPUTE_KINDS
     ]
     share, whole, kind = max(losses, key=lambda loss: round(loss[0], 2), default=(0.0, "", ""))
-    if share < _WORTH_MENDING:
+    if share < _WORTH_FIXING:
         return ""
-    mend = _MENDS[kind]
+    fix = _FIXES[kind]
     if kind == "idle" and "BW" not in explanation.mean:
-        mend += " A zero-bubble schedule would fill some of it."
-    return f"The largest loss, {share:.0%} of the {whole}, is {mend}"
+        fix += " A zero-bubble schedule would fill some of it."
+    return f"The largest loss, {share:.0%} of the {whole}, is {fix}"
 
 
-def _memory_mend(explanation: Explanation) -> str:
+def _memory_fix(explanation: Explanation) -> str:
     prediction = explanation.prediction
     if prediction.fits:
         return ""
     excess = bytes_text(prediction.peak_memory_bytes - prediction.usable_memory_bytes)
-    kinds = [kind for kind in explanation.memory[explanation.fullest] if kind in _MEMORY_MENDS]
-    mend = f" To shrink the {kinds[0]}, try {_MEMORY_MENDS[kinds[0]]}." if kinds else ""
-    return f"The peak is {excess} too high.{mend}"
+    kinds = [kind for kind in explanation.memory[explanation.fullest] if kind in _MEMORY_FIXES]
+    fix = f" To shrink the {kinds[0]}, try {_MEMORY_FIXES[kinds[0]]}." if kinds else ""
+    return f"The peak is {excess} too high.{fix}"

@@ -13,7 +13,7 @@ from piper.codegen.functions import runnable
 from piper.compiler.compile import compile_subject
 from piper.ir import instructions as ir
 from piper.ir.kernels.graph import Graph
-from piper.ops import experts, products
+from piper.ops import experts, matmuls
 from tests.oracle import MOE, subject_of
 
 
@@ -83,9 +83,9 @@ class Calls(TorchDispatchMode):
     ],
     ids=["large", "strided", "fp64", "small"],
 )
-def test_large_dense_fp32_products_go_through_onednn(monkeypatch, function, x, taken):
+def test_large_dense_fp32_matmuls_go_through_onednn(monkeypatch, function, x, taken):
     """Small whole numbers sum exactly in any order."""
-    monkeypatch.setattr(products, "_mkl_lags", lambda: True)
+    monkeypatch.setattr(matmuls, "_mkl_lags", lambda: True)
     monkeypatch.setattr(torch, "randn_like", lambda like: torch.randint_like(like, 4))
     fast, calls = torch.ops.mkldnn._linear_pointwise.default, []
     monkeypatch.setattr(
@@ -97,7 +97,7 @@ def test_large_dense_fp32_products_go_through_onednn(monkeypatch, function, x, t
 
 def test_kernels_stay_on_their_device_and_read_nothing_back(monkeypatch):
     """The meta device stands for a GPU: it has no values, so reading one raises."""
-    # Only a GPU has the grouped product that takes its counts unread.
+    # Only a GPU has the grouped matmul that takes its counts unread.
     monkeypatch.setattr(experts, "_sizes", lambda n, rows: [len(rows)] + [0] * (len(n) - 1))
     program = compile_subject(subject_of(**MOE), Strategy(dp=2, ep=2, zero=3))
     flat = (i for plan in program.plans for i, _ in plan.flat())

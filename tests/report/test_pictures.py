@@ -66,7 +66,7 @@ def test_the_explanation_of_a_textbook_pipeline():
     step = textbook()
     assert step.mean == pytest.approx({"F": 4, "B": 8, "idle": 3})
     assert step.path == pytest.approx({"F": 5, "B": 10})
-    assert "20% of the step, is idle time" in findings.mend_text(step)
+    assert "20% of the step, is idle time" in findings.fix_text(step)
     assert diagram(step.catalogue, step.recording, 49).plain.splitlines()[:2] == [
         "  0 F0-F1-......B0----F2-B1----F3-B2----...B3----",
         "  1 ...F0-B0----F1-B1----F2-B2----F3-B3----......",

@@ -17,7 +17,7 @@ from piper.capture.subject import capture_subject
 from piper.compiler.compile import compile_subject
 from piper.ir.bucket import Cut, Member
 from piper.ir.buffer import Channel
-from piper.runtime.parts import Stretch
+from piper.runtime.parts import OwnedRange
 from piper.training.storage import folders
 from piper.training.training import Training
 from tests.oracle import MOE, sgd, subject_of, tokens, transformer
@@ -57,7 +57,7 @@ def test_the_boxes_of_all_stretches_tile_the_tensor(cut):
             values = values.flatten(cut.dim, cut.dim + 1)
         member = Member("w", 0, tuple(values.shape), cut, among)
         for number, flat in enumerate(values.reshape(-1).split(101)):
-            stretch = Stretch(member, part, number * 101)
+            stretch = OwnedRange(member, part, number * 101)
             for box in (piece for big in stretch.boxes(flat) for piece in big.split(100)):
                 assert box.values.nbytes <= 100 and box.within(whole).equal(box.values)
                 box.within(seen).add_(1)

@@ -8,7 +8,8 @@ import torch
 
 from piper.capture.recorder import VIEW, Recorder
 from piper.errors import InputError
-from piper.ir.kernels.graph import RANK, Graph, Here, Op, Ref, Spec, Sym, overload
+from piper.ir.kernels.graph import RANK, Graph, Op, Spec, Sym
+from piper.ir.kernels.traits import overload
 
 # Numbers that the worker binds are traced as primes that no real size is a multiple of.
 STAND_IN_ROWS = 1_000_003
@@ -38,7 +39,8 @@ def differentiate(
     recorder = _JointRecorder()
     with torch.enable_grad(), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
         tensors = [
-            _meta(graph.specs[v], want) for v, want in zip(graph.inputs, wanted, strict=True)
+            graph.specs[v].on_meta(STAND_IN_ROWS).requires_grad_(want)
+            for v, want in zip(graph.inputs, wanted, strict=True)
         ]
         inputs = tuple(map(recorder.add, tensors))
         with recorder:
@@ -71,11 +73,6 @@ def _gradients(
     return [next(found) if tensor.requires_grad else None for tensor in inputs]
 
 
-def _meta(spec: Spec, requires_grad: bool) -> torch.Tensor:
-    shape = spec.sizes(STAND_IN_ROWS)
-    return torch.empty(shape, dtype=spec.dtype, device="meta", requires_grad=requires_grad)
-
-
 class _JointRecorder(Recorder):
     def __init__(self) -> None:
         super().__init__(self._symbolic)
@@ -102,21 +99,11 @@ class _JointRecorder(Recorder):
 
     def replay(self, graph: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         values = dict(zip(graph.inputs, inputs, strict=True))
-
-        def concrete(argument: Any) -> Any:
-            match argument:
-                case Ref(value):
-                    return values[value]
-                case tuple():
-                    return [concrete(item) for item in argument]
-                case Sym():
-                    return argument.bind(n=STAND_IN_ROWS, r=_STAND_IN_RANK)
-            return torch.device("meta") if isinstance(argument, Here) else argument
-
         for op in graph.ops:
             # Inputs may be laid out otherwise than when they were captured.
             func = overload("aten.reshape.default" if op.target == VIEW else op.target)
-            result = func(*concrete(op.args), **{key: concrete(value) for key, value in op.kwargs})
+            args, kwargs = op.arguments(values, "meta", n=STAND_IN_ROWS, r=_STAND_IN_RANK)
+            result = func(*args, **kwargs)
             values.update(zip(op.outputs, result if op.many else [result], strict=True))  # type: ignore[arg-type]
             if op.seed is not None:
                 self._carry_seed(op)

@@ -11,19 +11,6 @@ from piper.capture.backward.sinks import with_sinks
 from piper.ir.kernels.graph import Graph, Op, ancestors, subgraph
 from piper.ir.kernels.kernel import Kernel
 
-# Products with a weight, and fused attention: what selective recomputation still saves.
-_COSTLY = {
-    "aten.mm",
-    "aten.addmm",
-    "aten.convolution",
-    "aten.convolution_backward",
-    "piper.attention",
-    "piper.grouped_mm",
-    "piper.grouped_mm_weight",
-    "piper.token_scores",
-    "piper.wide_mm",
-}
-
 
 class Kernels:
     """All kernels of a chunk. They share one numbering of values, which is how they connect.
@@ -40,9 +27,9 @@ class Kernels:
         self.accumulators = accumulators
         self._joint = joint
         self._grads = [grad for grad in joint.input_grads if grad is not None]
-        self._sinks = [op for op in joint.ops if op.name.startswith("piper.accumulate")]
+        self._sinks = [op for op in joint.ops if op.traits.accumulates]
         self._forward = ancestors(joint.ops, joint.outputs)
-        keeps = [op for op in self._forward if not selective or op.name in _COSTLY]
+        keeps = [op for op in self._forward if not selective or op.traits.costly]
         self._savable = self._owners(keeps)
         self._remade: set[int] = set()
         if compiled and not selective:
@@ -66,8 +53,8 @@ class Kernels:
 
     @functools.cached_property
     def split_backward(self) -> tuple[Kernel, Kernel]:
-        """BI and BW. A gradient that is only a sum, like a norm's, is made in BI: that frees its
-        operands early, and BW just adds it."""
+        """The kernels of BI and BW. A weight gradient that needs no matmul, such as a norm's, is
+        computed in BI so that its operands can be freed. BW then only accumulates it."""
         first = self._needed(self._grads, [], self._savable)
         done = self._savable | self._owners(first)
         cheap = [
@@ -75,7 +62,7 @@ class Kernels:
             for sink in self._sinks
             if sink.name == "piper.accumulate"
             and not any(
-                op.name in _COSTLY or op.name == "aten.bmm" for op in self._needed([], [sink], done)
+                op.traits.costly or op.traits.batched for op in self._needed([], [sink], done)
             )
         ]
         # BW would otherwise keep alive all that these are made from.
@@ -87,7 +74,7 @@ class Kernels:
         return self._kernel(first, [*self._grads, *passed]), weight
 
     def _owners(self, ops: Iterable[Op]) -> set[int]:
-        """Views are never handed on: they cost nothing to take again."""
+        """The results of `ops` that own memory. Views are never saved: taking one again is free."""
         return {value for op in ops for value in op.results if value not in self._joint.bases}
 
     def _needed(self, values: list[int], sinks: list[Op], given: set[int]) -> list[Op]:

@@ -1,4 +1,4 @@
-"""Take out of a kernel the calls that autograd leaves behind and that need not be made."""
+"""Simplify a kernel: drop redundant views, and merge neighbouring ops into one."""
 
 from collections import Counter
 from dataclasses import replace
@@ -8,7 +8,6 @@ from piper.ir.kernels.graph import Graph, Op, Ref
 from piper.ir.kernels.kernel import Kernel
 
 _TRANSPOSE = "aten.t.default"
-_SAME_SHAPE_IS_SAME = (VIEW, "aten.expand.default", "aten.slice.Tensor")
 
 
 def tightened(kernel: Kernel) -> Kernel:
@@ -52,11 +51,11 @@ def _with_fewer_views(graph: Graph, bases: dict[int, int]) -> list[Op]:
 
 
 def _unchanged(view: Op, inner: Op | None, graph: Graph) -> int | None:
-    """The value that `view` merely shows again, if any."""
+    """The earlier value that `view` is identical to, if any."""
     source = view.reads[0]
     if inner and view.target == inner.target == _TRANSPOSE:
         return inner.reads[0]
-    if view.target in _SAME_SHAPE_IS_SAME and graph.specs[source] == graph.specs[view.results[0]]:
+    if view.traits.keeps_order and graph.specs[source] == graph.specs[view.results[0]]:
         return source
     if view.name == "aten.permute" and view.args[1] == tuple(range(len(view.args[1]))):
         return source
@@ -64,8 +63,7 @@ def _unchanged(view: Op, inner: Op | None, graph: Graph) -> int | None:
 
 
 def _with_fewer_passes(ops: list[Op], graph: Graph) -> list[Op]:
-    """Let a matmul or a permutation do the sum beside it, and a gated activation join its
-    gradients."""
+    """Fold an add into the matmul or permutation beside it, and a cat into `gated_backward`."""
     readers = Counter([*graph.outputs, *(value for op in ops for value in op.reads)])
     makers: dict[int, Op] = {}
 
@@ -101,25 +99,20 @@ def _in_one_pass(op: Op, first: Op, second: Op, dims: int) -> Op:
 
 
 def _with_fused_sums(ops: list[Op], graph: Graph) -> list[Op]:
-    """x + a * b in one pass, where nothing else wants the product."""
+    """x + a * b in one pass, where nothing else reads a * b."""
     readers = Counter([*graph.outputs, *(value for op in ops for value in op.reads)])
     fused = list(ops)
     for at, op in enumerate(ops[1:], 1):
-        product = ops[at - 1]
-        if (op.target, product.target) != ("aten.add.Tensor", "aten.mul.Tensor") or op.kwargs:
+        mul = ops[at - 1]
+        if (op.target, mul.target) != ("aten.add.Tensor", "aten.mul.Tensor") or op.kwargs:
             continue
-        values = [*op.reads, *product.reads]
+        values = [*op.reads, *mul.reads]
         dtypes = {graph.specs[value].dtype for value in values}
         plain = len(values) == 4 and len(dtypes) == 1 and dtypes.pop().is_floating_point
         on_device = all(graph.specs[value].shape for value in values)
-        if (
-            plain
-            and on_device
-            and product.results[0] in op.reads
-            and readers[product.results[0]] == 1
-        ):
-            (other,) = (arg for arg in op.args if arg.value != product.results[0])
-            fused[at] = replace(op, target="aten.addcmul.default", args=(other, *product.args))
+        if plain and on_device and mul.results[0] in op.reads and readers[mul.results[0]] == 1:
+            (other,) = (arg for arg in op.args if arg.value != mul.results[0])
+            fused[at] = replace(op, target="aten.addcmul.default", args=(other, *mul.args))
     return fused
 
 

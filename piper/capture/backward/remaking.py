@@ -1,4 +1,4 @@
-"""What a compiled backward pass makes again instead of having it saved.
+"""Which activations a compiled backward pass recomputes instead of saving.
 
 Element-wise ops cost next to nothing inside a fused kernel, so only their inputs need be kept.
 """
@@ -6,7 +6,6 @@ Element-wise ops cost next to nothing inside a fused kernel, so only their input
 from collections.abc import Sequence
 
 from piper.capture.backward.autodiff import Joint
-from piper.ir.kernels.fusion import is_elementwise
 from piper.ir.kernels.graph import Op, ancestors
 
 
@@ -27,7 +26,7 @@ def remade(joint: Joint, forward: Sequence[Op], saved: set[int]) -> set[int]:
     handed_on = owners(joint.outputs)
     groups: list[set[int]] = []
     for op in forward:
-        if op.seed is None and is_elementwise(op.target) and handed_on.isdisjoint(op.results):
+        if op.seed is None and op.traits.elementwise and handed_on.isdisjoint(op.results):
             joined = [group for group in groups if group & owners(op.reads)]
             groups = [group for group in groups if group not in joined]
             groups.append({*op.results}.union(*joined))
@@ -42,9 +41,9 @@ def remade(joint: Joint, forward: Sequence[Op], saved: set[int]) -> set[int]:
 
 
 def beside_their_peers(ops: list[Op], again: set[int], joint: Joint) -> list[Op]:
-    """Put off each op that makes a value `again` until an element-wise op reads the same inputs.
+    """Delay recomputing each value in `again` until an element-wise op reads the same inputs.
 
-    The two then share a launch. The weight gradient that needs the value waits with it.
+    Inductor then fuses the two. A weight gradient that needs the value is delayed with it.
     """
     for op in [op for op in ops if not again.isdisjoint(op.results)]:
         sources = {joint.bases.get(value, value) for value in op.reads}
@@ -56,7 +55,7 @@ def beside_their_peers(ops: list[Op], again: set[int], joint: Joint) -> list[Op]
                 continue
             passed.append(later)
             shares = any(joint.bases.get(value, value) in sources for value in later.reads)
-            if shares and is_elementwise(later.target):
+            if shares and later.traits.elementwise:
                 ops = [*ops[:start], *passed, *waiting, *ops[at + 1 :]]
                 break
     return ops

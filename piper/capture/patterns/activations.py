@@ -46,5 +46,5 @@ def _is_cubic(r: Rewriter, value: Any, x: Ref) -> bool:
 
 
 def _beside(r: Rewriter, value: Any, name: str, number: float) -> Iterator[Ref]:
-    """The tensor that `number` is added to or multiplies, to give `value`."""
+    """Each x for which `value` is `x + number` or `x * number`, as `name` says."""
     return (tensor for tensor, other in r.operands(value, name) if other == number)

@@ -1,4 +1,4 @@
-"""Spare the copies that models make on the way into attention."""
+"""Remove the copies that models make of queries, keys and values before attention."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,11 +9,6 @@ from piper.capture.patterns.rewriting import Rewriter, result
 from piper.ir.kernels.graph import Op, Ref, Spec
 
 _SPLITS = ("split.Tensor", "split_with_sizes.default")
-# For each op that works along the last dimension alone, the name of that argument if it has one.
-_ALONG_ROWS = {
-    "aten.cat": "dim", "aten.slice": "dim", "aten.split": "dim", "aten.split_with_sizes": "dim",
-    "piper.rms_norm": None, "piper.rotary": None,
-}  # fmt: skip
 
 
 def filled_in_parts(r: Rewriter, op: Op) -> list[Ref] | None:
@@ -43,9 +38,10 @@ def transposed_last(r: Rewriter, op: Op) -> list[Ref] | None:
     Its result and its gradient then lie as [batch, seq, heads, size], which is how the projections
     and the attention kernels take them without a copy.
     """
-    if op.name not in _ALONG_ROWS or not _is_transposed(r, Ref(op.reads[0])):
+    ranges = op.traits.slices or op.name == "aten.cat"
+    if not (ranges or op.name in ("piper.rms_norm", "piper.rotary")):
         return None
-    if (name := _ALONG_ROWS[op.name]) and not r.is_last(op.argument(name), Ref(op.reads[0])):
+    if not _is_transposed(r, Ref(op.reads[0])) or op.worked_dims(4) != [3]:
         return None
     if any(len(r.specs[value].shape) not in (1, 4) for value in op.reads):
         return None

@@ -9,7 +9,6 @@ import torch
 from piper.capture.recorder import VIEW
 from piper.ir.kernels.graph import Graph, Op, Ref, Size, Spec, ancestors
 
-_SAME_IF_SAME_SPEC = (VIEW, "aten.expand.default", "aten.alias.default", "aten.slice.Tensor")
 _CAST = "aten._to_copy.default"
 
 
@@ -27,7 +26,7 @@ class Rewriter:
     def origin(self, value: Any) -> Any:
         """`value`, looking past views that show all of a tensor as it is."""
         while isinstance(value, Ref) and (op := self._makers.get(value.value)):
-            if op.target not in _SAME_IF_SAME_SPEC or self.spec(op.args[0]) != self.spec(value):
+            if not op.traits.keeps_order or self.spec(op.args[0]) != self.spec(value):
                 break
             value = op.args[0]
         return value
@@ -99,7 +98,7 @@ def rewritten(graph: Graph, learnt: frozenset[int], rules: Sequence[Rule]) -> Gr
 
 
 def whole_slice(r: Rewriter, op: Op) -> list[Ref] | None:
-    """A slice that takes all is no slice. Its backward pass would fill a tensor and copy to it."""
+    """Drop a slice of a whole tensor, whose backward pass would fill a tensor and copy to it."""
     if op.name != "aten.slice" or r.spec(op.args[0]) != r.spec(result(op)):
         return None
     return [r.emit("aten.alias.default", op.args[:1], r.spec(result(op)))]

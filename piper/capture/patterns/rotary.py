@@ -8,7 +8,7 @@ from piper.ir.kernels.graph import Op, Ref
 _MAX_DIMS = 4
 
 
-class _Member(NamedTuple):
+class _PairHalf(NamedTuple):
     """The first (0) or second (1) member of each pair of `whole`'s last dimension."""
 
     whole: Ref
@@ -26,7 +26,7 @@ def by_tables(r: Rewriter, op: Op) -> list[Ref] | None:
             negated = r.maker(first, "neg.default")
             members = _member(r, negated.args[0] if negated else first), _member(r, second)
             for x, cos in r.operands(kept, "mul"):
-                if members == (_Member(x, adjacent, 1), _Member(x, adjacent, 0)):
+                if members == (_PairHalf(x, adjacent, 1), _PairHalf(x, adjacent, 0)):
                     options = (adjacent, adjacent, -1 if negated else 1)
                     return _rotated(r, op, x, (cos, sin), 1, options)
     return None
@@ -83,7 +83,7 @@ def _joined(r: Rewriter, value: Any) -> tuple[Ref, Ref, bool] | None:
     return op.args[0][0], op.args[0][1], flattened is not None
 
 
-def _member(r: Rewriter, value: Any) -> _Member | None:
+def _member(r: Rewriter, value: Any) -> _PairHalf | None:
     op = r.maker(value, "slice.Tensor", "split.Tensor", "split_with_sizes.default")
     if not op or not r.is_last(op.argument("dim"), value):
         return None
@@ -93,7 +93,7 @@ def _member(r: Rewriter, value: Any) -> _Member | None:
         return None
     if op.many:
         which = op.outputs.index(r.origin(value).value)
-        return _Member(whole, False, which) if len(op.outputs) == 2 else None
+        return _PairHalf(whole, False, which) if len(op.outputs) == 2 else None
     start, _, step = slice(*map(op.argument, ("start", "end", "step"))).indices(width)
     members = {(0, 1): (False, 0), (size, 1): (False, 1), (0, 2): (True, 0), (1, 2): (True, 1)}
-    return _Member(whole, *members[start, step]) if (start, step) in members else None
+    return _PairHalf(whole, *members[start, step]) if (start, step) in members else None

@@ -19,7 +19,7 @@ from piper.capture.tracing import substitutes
 from piper.capture.tracing.cutting import example, is_number
 from piper.capture.tracing.tidying import call, changes_in_place
 from piper.errors import InputError, cause_of
-from piper.ir.kernels.graph import Graph, Op, Spec, Sym, ancestors, overload
+from piper.ir.kernels.graph import Graph, Op, Spec, Sym, ancestors
 
 _SAMPLES = sympy.Symbol("b", integer=True, positive=True)
 
@@ -51,7 +51,9 @@ def spec_of(tensor: torch.Tensor) -> Spec:
 def lower(
     nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node], fuses: bool
 ) -> Lowered:
-    """If it `fuses`, patterns become fused ops, whose results may lie otherwise in memory."""
+    """The ATen graph of one chunk. With `fuses`, known patterns become Piper's fused ops."""
+    if not inputs and not outputs:
+        return Lowered(Graph((), (), (), {}), ())
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         values = dict(zip(inputs, tensors, strict=True))
@@ -134,9 +136,4 @@ class _ForwardRecorder(Recorder):
 
 
 def _seeded(ops: list[Op]) -> tuple[Op, ...]:
-    return tuple(
-        replace(op, seed=at)
-        if torch.Tag.nondeterministic_seeded in overload(op.target).tags
-        else op
-        for at, op in enumerate(ops)
-    )
+    return tuple(replace(op, seed=at) if op.traits.random else op for at, op in enumerate(ops))

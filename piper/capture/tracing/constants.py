@@ -13,8 +13,8 @@ class _NotConstantError(Exception):
     pass
 
 
-class Constants:
-    """Values are those for a batch of two."""
+class ConstantFolder:
+    """Computes the value of a node that needs no weight or input, for a batch of two."""
 
     def __init__(self) -> None:
         self._known: dict[fx.Node, Any] = {}
@@ -55,7 +55,7 @@ def mark_changes(graph: fx.Graph) -> None:
 
 
 def is_changed(node: fx.Node) -> bool:
-    """Such a node's value depends on when it is read."""
+    """Whether the model writes to the node's memory, so that its value changes over time."""
     return node.meta["changed"]
 
 

@@ -17,7 +17,7 @@ _BIAS_UPDATE = "piper.balance_bias"
 
 
 @dataclass
-class Piece:
+class ChunkNodes:
     """The nodes of one chunk."""
 
     tags: Tags
@@ -27,7 +27,7 @@ class Piece:
 
 @dataclass
 class Cuts:
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[ChunkNodes] = field(default_factory=list)
     bias_updates: list[fx.Node] = field(default_factory=list)
     loss: Any = None
 
@@ -37,15 +37,15 @@ def example(node: fx.Node) -> Any:
 
 
 def is_number(node: fx.Node) -> bool:
-    """Sizes and the arithmetic on them are not ops: each use gets the expression itself."""
+    """Whether `node` is a size or arithmetic on sizes. Those become expressions, not ops."""
     return isinstance(example(node), _NUMBERS)
 
 
 def cut(graph: fx.Graph) -> Cuts:
-    """Nodes made under `no_grad` get `meta["frozen"]`."""
+    """Group the graph's nodes into chunks. Those made under `no_grad` get `meta["frozen"]`."""
     scopes = _Scopes(graph)
     cuts, frozen = Cuts(), False
-    homes: dict[object, Piece] = {}
+    homes: dict[object, ChunkNodes] = {}
     for node in graph.nodes:
         name = getattr(node.target, "__name__", "")
         if node.op in ("placeholder", "output") or is_number(node):
@@ -69,7 +69,7 @@ def cut(graph: fx.Graph) -> Cuts:
             elif cuts.pieces and cuts.pieces[-1].tags == scopes.tags:
                 homes[node] = cuts.pieces[-1]
             else:
-                homes[node] = Piece(scopes.tags, scopes.module)
+                homes[node] = ChunkNodes(scopes.tags, scopes.module)
                 cuts.pieces.append(homes[node])
             homes[node].nodes.append(node)
     return cuts

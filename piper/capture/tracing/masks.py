@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from piper.capture.tracing import substitutes
-from piper.capture.tracing.constants import Constants, is_changed, mark_changes, name_of
+from piper.capture.tracing.constants import ConstantFolder, is_changed, mark_changes, name_of
 from piper.capture.tracing.cutting import example
 
 _QUERY, _KEY = -2, -1
@@ -38,7 +38,7 @@ class _Rules:
 
 def read_masks(graph: fx.Graph) -> None:
     """Let each attention take its mask's rules in place of the mask."""
-    constants = Constants()
+    constants = ConstantFolder()
     mark_changes(graph)
     found: dict[tuple[fx.Node, int], dict[str, Any]] = {}
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
@@ -51,7 +51,7 @@ def read_masks(graph: fx.Graph) -> None:
         if any(not isinstance(size, int) for size in lengths) or lengths[0] != lengths[1]:
             continue
         if (mask, shape[2]) not in found:
-            rules = _Reader(constants, shape[2]).read(mask)
+            rules = _MaskReader(constants, shape[2]).read(mask)
             found[mask, shape[2]] = _arguments(rules, shape[2])
         if found[mask, shape[2]]:
             node.target, node.args = substitutes.attention, ()
@@ -76,8 +76,8 @@ def _arguments(rules: _Rules, seq: int) -> dict[str, Any]:
     }
 
 
-class _Reader:
-    def __init__(self, constants: Constants, seq: int) -> None:
+class _MaskReader:
+    def __init__(self, constants: ConstantFolder, seq: int) -> None:
         self._constants, self._seq = constants, seq
         self._rules = _Rules()
         # Positions that count up by one wherever two ids are equal.
@@ -136,7 +136,7 @@ class _Reader:
         return True
 
     def _read_constant(self, term: fx.Node) -> bool:
-        """A band that is made in another way, such as by `tril`."""
+        """Recognise a constant causal or window mask, such as one made by `tril`."""
         value = self._constants.value(term)
         if value is None or not _varies(term, _KEY):
             return False

@@ -72,12 +72,12 @@ def plain_attention(
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Always one matrix product, whatever the input's strides."""
+    """Always one matmul, whatever the input's strides."""
     if weight.dim() != 2:
         return input @ weight if bias is None else input @ weight + bias
     rows = input.reshape(-1, input.shape[-1])
-    product = rows @ weight.t() if bias is None else torch.addmm(bias, rows, weight.t())
-    return product.view(*input.shape[:-1], weight.shape[0])
+    result = rows @ weight.t() if bias is None else torch.addmm(bias, rows, weight.t())
+    return result.view(*input.shape[:-1], weight.shape[0])
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

@@ -21,7 +21,7 @@ def tidy(module: fx.GraphModule) -> None:
 
 
 def _inline_checkpoint(module: fx.GraphModule, node: fx.Node) -> None:
-    """What is recomputed is the strategy's business, and scopes inside must stay visible."""
+    """Undo `torch.utils.checkpoint`: the strategy decides what is recomputed."""
     arguments: Any = node.args
     body_node = arguments[0]
     body = body_node.meta.get("body") or getattr(module, body_node.target)
@@ -45,19 +45,17 @@ def _refuse_unsupported(node: fx.Node) -> None:
     if "autograd_function_apply" in target.lower() or "AutogradFunctionApply" in target:
         # torch 2.11 turns a hook into such a function.
         what = "a gradient hook or a torch.autograd.Function with its own backward"
-        mend = "Write it with PyTorch's ops, using detach() to shape the gradient."
+        fix = "Write it with PyTorch's ops, using detach() to shape the gradient."
     elif isinstance(node.target, torch._ops.HigherOrderOperator):
-        what, mend = f"the higher-order op {target}", "Write it with plain tensor ops."
+        what, fix = f"the higher-order op {target}", "Write it with plain tensor ops."
     elif target == "register_hook" or "register_hook" in getattr(node.target, "__name__", ""):
-        what, mend = "a gradient hook", "Remove it: workers do not run the model's Python."
+        what, fix = "a gradient hook", "Remove it: workers do not run the model's Python."
     elif node.op != "output" and _depends_on_data(example(node)):
         what = "a size or number that depends on a tensor's values"
-        mend = "Keep shapes fixed, for example by masking with torch.where."
+        fix = "Keep shapes fixed, for example by masking with torch.where."
     else:
         return
-    raise InputError(
-        f"The model uses {what} ({place_of(node)}), which Piper cannot capture. {mend}"
-    )
+    raise InputError(f"The model uses {what} ({place_of(node)}), which Piper cannot capture. {fix}")
 
 
 def _depends_on_data(value: Any) -> bool:

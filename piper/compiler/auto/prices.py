@@ -1,6 +1,7 @@
 """What the instructions of a plan cost: by FLOPs here, by a profile in `sim.planning`."""
 
 from collections.abc import Callable
+from typing import assert_never
 
 from piper.ir import instructions as ir
 from piper.ir.plan import Program
@@ -35,4 +36,6 @@ def _seconds(instruction: ir.Instruction) -> float:
             return instruction.nbytes() / (
                 _NODE_BYTES_PER_SECOND if near else _NETWORK_BYTES_PER_SECOND
             )
-    return 0.0
+    if isinstance(instruction, ir.Upkeep | ir.Bookkeeping):
+        return 0.0
+    assert_never(instruction)

@@ -125,7 +125,7 @@ class _Reader:
 
 
 def _origin(instruction: ir.Instruction) -> ir.Origin | None:
-    inner = instruction.instructions if isinstance(instruction, ir.Block) else (instruction,)
+    inner = ir.unblocked(instruction)
     return next((i.origin for i in inner if isinstance(i, ir.Compute | ir.Collective)), None)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import assert_never
 
 from piper.errors import PlanError
 from piper.ir import instructions as ir
@@ -10,7 +11,7 @@ from piper.ir.buffer import Buffer, Operand
 
 @dataclass(frozen=True, slots=True)
 class Effects:
-    """`uses` must be there beforehand and include `writes`, which change in place, and `frees`."""
+    """The buffers that an instruction needs (`uses`), changes in place, allocates and frees."""
 
     uses: frozenset[Buffer]
     writes: frozenset[Buffer]
@@ -49,7 +50,10 @@ def effects_of(instruction: ir.Instruction) -> Effects:
         case ir.Optimize(buckets, squares):
             owned = [(b.master, b.owned_weights, b.owned_gradients) for b in buckets]
             return _effects([squares], [operand for three in owned for operand in three])
-    return _effects()
+        case ir.Wait():
+            return _effects()
+        case _:
+            assert_never(instruction)
 
 
 def _effects(

@@ -1,6 +1,7 @@
 """Names for instructions, the same in errors, listings and timelines."""
 
 from collections.abc import Iterable, Iterator
+from typing import assert_never
 
 from piper.ir import instructions as ir
 from piper.ir.analysis.memory import peaks_by_entry
@@ -11,7 +12,7 @@ _UNQUOTED = str.maketrans('"\\', "'/")
 _MOST_COLUMNS = 72
 
 
-def describe(instruction: object, microbatch: int | None = None) -> str:
+def describe(instruction: ir.Instruction, microbatch: int | None = None) -> str:
     match instruction:
         case ir.Compute(origin=origin):
             return f"{_task(origin, microbatch)} {module_of(origin)}".rstrip()
@@ -36,10 +37,13 @@ def describe(instruction: object, microbatch: int | None = None) -> str:
         case ir.Free(buffers) | ir.Zero(buffers):
             more = f" and {len(buffers) - 1} more" if len(buffers) > 1 else ""
             return f"{type(instruction).__name__.lower()} {buffers[0].name}{more}"
-    return type(instruction).__name__.lower()
+        case ir.Norm() | ir.Optimize():
+            return type(instruction).__name__.lower()
+        case _:
+            assert_never(instruction)
 
 
-def label(instruction: object, microbatch: int | None = None) -> str:
+def label(instruction: ir.Instruction, microbatch: int | None = None) -> str:
     """An entry's name in traces, simulated or real, and in the ranges of PyTorch's profiler."""
     return printable(describe(instruction, microbatch)).translate(_UNQUOTED)
 
@@ -50,7 +54,7 @@ def printable(text: str) -> str:
 
 
 def module_of(origin: ir.Origin) -> str:
-    """A chunk outside all submodules, such as a loss, belongs to the model itself."""
+    """The module to show for an instruction. A loss, say, belongs to the model itself."""
     return origin.module or ("(model)" if origin.chunk >= 0 else "")
 
 
@@ -85,7 +89,7 @@ def _aligned(rows: list[tuple[str, str, str, str]]) -> Iterator[str]:
 
 
 def _work(instruction: ir.Instruction) -> str:
-    if isinstance(instruction, ir.Collective | ir.Transfer):
+    if isinstance(instruction, ir.Communication):
         return f"{instruction.nbytes() / 2**20:,.2f} MiB, {instruction.channel.size} devices"
     count = flops_of(instruction)
     return f"{count / 1e9:,.3f} GFLOP" if count else ""
@@ -93,17 +97,18 @@ def _work(instruction: ir.Instruction) -> str:
 
 def parts_of(instruction: ir.Instruction) -> list[ir.Instruction]:
     """The work in a block, or else the instruction itself. Frees are left out."""
-    inner = instruction.instructions if isinstance(instruction, ir.Block) else (instruction,)
-    return [each for each in inner if not isinstance(each, ir.Free)]
+    return [each for each in ir.unblocked(instruction) if not isinstance(each, ir.Free)]
 
 
 def flops_of(instruction: ir.Instruction) -> int:
-    """The arithmetic of products and attention, at an even expert load."""
+    """The FLOPs of matmuls and attention, at an even expert load."""
     if isinstance(instruction, ir.Block):
         return sum(map(flops_of, instruction.instructions))
     if isinstance(instruction, ir.Compute):
         return instruction.kernel.flops(instruction.rows())
-    return 0
+    if isinstance(instruction, ir.Communication | ir.Upkeep | ir.Bookkeeping):
+        return 0
+    assert_never(instruction)
 
 
 def _first_origin(instructions: Iterable[ir.Compute | ir.Collective | ir.Free]) -> ir.Origin | None:

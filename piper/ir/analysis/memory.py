@@ -1,6 +1,8 @@
 """Memory read from a plan. Buffers come and go in dispatch order, so timing plays no part."""
 
+import functools
 from collections.abc import Iterator
+from typing import assert_never
 
 from piper.ir import instructions as ir
 from piper.ir.plan import Plan
@@ -13,15 +15,10 @@ class Footprints:
 
     def __init__(self, expert_load: float = 1.0) -> None:
         self._load = expert_load
-        self._known: dict[ir.Instruction, tuple[int, int]] = {}
-
-    def of(self, instruction: ir.Instruction) -> tuple[int, int]:
-        """The bytes added at the instruction's peak, and those left added once it has run."""
-        if instruction not in self._known:
-            self._known[instruction] = self._measure(instruction)
-        return self._known[instruction]
+        self.of = functools.cache(self._measure)
 
     def _measure(self, instruction: ir.Instruction) -> tuple[int, int]:
+        """The bytes added at the instruction's peak, and those left added once it has run."""
         load, added = self._load, 0
         match instruction:
             case ir.Compute(kernel=kernel, outputs=outputs):
@@ -34,12 +31,16 @@ class Footprints:
                 for rise, change in map(self._measure, instructions):
                     peak, added = max(peak, added + rise), added + change
                 return peak, added
-            case ir.Collective(target=target) if not target.buffer.shared:
-                added = target.buffer.held_bytes(load)
+            case ir.Collective(target=target):
+                added = 0 if target.buffer.shared else target.buffer.held_bytes(load)
             case ir.Receive():
                 added = instruction.nbytes(load)
             case ir.Allocate(buffer):
                 added = buffer.nbytes()
+            case ir.Send() | ir.Wait() | ir.HostWait() | ir.Zero() | ir.Norm() | ir.Optimize():
+                pass
+            case _:
+                assert_never(instruction)
         return added, added
 
 

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from typing import assert_never
 
 from piper.errors import PlanError
 from piper.ir import instructions as ir
@@ -61,7 +62,7 @@ def _check_match(ends: list[_Shared]) -> None:
             return operation.kind, operation.source.spec, operation.target.spec
         if isinstance(operation, ir.Transfer):
             return operation.message, microbatch, [buffer.spec for buffer in operation.buffers]
-        return None
+        assert_never(operation)
 
     first = agreed(*ends[0])
     one_way = not isinstance(ends[0][0], ir.Transfer) or type(ends[0][0]) is not type(ends[1][0])
@@ -171,7 +172,7 @@ class _Memory:
             )
 
     def _finish(self, operation: _Shared) -> None:
-        """A stream runs in order, so all that came before on it has ended too."""
+        """Note that `operation` has ended, and with it all earlier ones on its stream."""
         if operation not in self._dispatched:
             raise PlanError("nothing has been dispatched that it could wait for")
         while operation in self._unfinished:

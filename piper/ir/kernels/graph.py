@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from piper.ir.kernels.traits import Traits, overload, traits_of
+
 
 @dataclass(frozen=True, slots=True)
 class Sym:
@@ -26,6 +28,10 @@ class Sym:
 @functools.cache
 def _compiled(expr: str) -> Any:
     return compile(expr, "<size>", "eval")
+
+
+def _bound(leaf: Any, **symbols: int) -> Any:
+    return leaf.bind(**symbols) if isinstance(leaf, Sym) else leaf
 
 
 Size = int | Sym
@@ -48,6 +54,12 @@ class Spec:
 
     def nbytes(self, rows: int = 0) -> int:
         return self.numel(rows) * self.dtype.itemsize
+
+    def on_meta(self, rows: int = 0) -> torch.Tensor:
+        return torch.empty(self.sizes(rows), dtype=self.dtype, device="meta")
+
+    def for_samples(self, samples: int) -> "Spec":
+        return Spec(tuple(_bound(size, b=samples) for size in self.shape), self.dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +97,10 @@ class Op:
         return self.target.rpartition(".")[0]
 
     @property
+    def traits(self) -> Traits:
+        return traits_of(self.target)
+
+    @property
     def reads(self) -> list[int]:
         return [leaf.value for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Ref)]
 
@@ -101,10 +117,34 @@ class Op:
                 return dict(self.kwargs).get(name, formal.default_value)
         raise KeyError(f"{self.target} has no argument {name}")
 
+    def worked_dims(self, dims: int) -> list[int]:
+        """The dimensions along which the op mixes or picks values, of an operand with `dims`."""
+        if self.name == "aten.native_layer_norm":
+            return list(range(dims - len(self.args[1]), dims))
+        if self.name == "aten.constant_pad_nd":
+            return list(range(dims - len(self.args[1]) // 2, dims))
+        if self.name.startswith("piper."):
+            return [dims - 1]
+        formals = (formal.name for formal in overload(self.target)._schema.arguments)
+        named = next((self.argument(name) for name in formals if name in ("dim", "dims")), None)
+        return [dim % dims for dim in ([named] if isinstance(named, int) else named or range(dims))]
+
     def mapped(self, change: Callable[[Any], Any]) -> "Op":
         """This op with `change` applied to each leaf of its arguments."""
         kwargs = tuple((key, map_leaves(change, value)) for key, value in self.kwargs)
         return replace(self, args=map_leaves(change, self.args), kwargs=kwargs)
+
+    def arguments(
+        self, tensors: Mapping[int, torch.Tensor], device: str, **symbols: int
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and keyword arguments of a real call on `tensors`."""
+
+        def real(leaf: Any) -> Any:
+            if isinstance(leaf, Ref):
+                return tensors[leaf.value]
+            return torch.device(device) if isinstance(leaf, Here) else _bound(leaf, **symbols)
+
+        return map_leaves(real, self.args), {key: map_leaves(real, v) for key, v in self.kwargs}
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,12 +155,6 @@ class Graph:
     ops: tuple[Op, ...]
     outputs: tuple[int, ...]
     specs: Mapping[int, Spec]
-
-
-@functools.cache
-def overload(target: str) -> Any:
-    """The `torch.ops` overload that `target` names."""
-    return functools.reduce(getattr, target.split("."), torch.ops)
 
 
 def leaves(argument: Any) -> Iterator[Any]:
@@ -160,9 +194,6 @@ def subgraph(ops: Iterable[Op], outputs: Iterable[int], specs: Mapping[int, Spec
 @functools.lru_cache(maxsize=4096)
 def bind_samples(graph: Graph, samples: int) -> Graph:
     """`graph` for a microbatch of `samples` samples."""
-
-    def bind(leaf: Any) -> Any:
-        return leaf.bind(b=samples) if isinstance(leaf, Sym) else leaf
-
-    specs = {v: Spec(map_leaves(bind, spec.shape), spec.dtype) for v, spec in graph.specs.items()}
+    bind = functools.partial(_bound, b=samples)
+    specs = {value: spec.for_samples(samples) for value, spec in graph.specs.items()}
     return Graph(graph.inputs, tuple(op.mapped(bind) for op in graph.ops), graph.outputs, specs)

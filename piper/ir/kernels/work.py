@@ -1,22 +1,18 @@
 """What one op asks of a device, in terms that a hardware profile can price."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, assert_never
 
 import torch
+from torch.utils.flop_counter import flop_registry
 
 from piper.ir.kernels.graph import Op, Spec
+from piper.ir.kernels.traits import overload
 
 Kind = Literal["view", "memory", "matmul", "grouped_matmul", "attention", "attention_backward"]
-
-_MATMULS = {
-    "aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm", "piper.accumulate_mm", "piper.add_mm",
-    "piper.wide_mm",
-}  # fmt: skip
-# These touch the rows that they pick, not the whole table.
-_LOOKUPS = {"aten.embedding", "piper.embedding_part", "piper.accumulate_rows"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +24,7 @@ class Work:
     - `grouped_matmul`: (groups, m, n, k) of one group, with rows spread evenly
     - `attention` and its backward: (batch, heads, kv heads, queries, keys, head size, causal).
       Under a window, `keys` are those that a query sees on average, and `causal` is 0
+    - `memory`: none. It has `flops` only if they come from `torch.utils.flop_counter`
 
     The last four fields are for a GPU, and `profiles.launches` sets them. The host takes as long
     as for `host_ops` of PyTorch's ops. `strided_elements` each need their address worked out.
@@ -57,25 +54,52 @@ def work_of(op: Op, specs: Mapping[int, Spec], bases: Mapping[int, int], rows: i
     moved = [min(specs[v].nbytes(rows), specs[bases.get(v, v)].nbytes(rows)) for v in op.reads]
     traffic = sum(moved) + sum(spec.nbytes(rows) for spec in results)
     shapes = [spec.sizes(rows) for spec in reads]
-    if op.name in _LOOKUPS:
+    if (traits := op.traits).reads == "picked_rows":
         traffic = 2 * (traffic - moved[0])
-    elif op.name.startswith("piper.accumulate"):
+    elif traits.accumulates:
         traffic += moved[0]
-    if op.name in ("piper.attention", "piper.attention_backward"):
-        return _attention(op, specs, traffic)
-    if op.name in _MATMULS:
-        (*batch, m, k), n = shapes[-2], shapes[-1][-1]
-        dims = (math.prod(batch), m, n, k)
-        dtype = reads[-1].dtype if op.name == "piper.wide_mm" else dtype
-        return Work(op.name, "matmul", dtype, 2 * math.prod(dims), traffic, dims)
-    if op.name in ("piper.grouped_mm", "piper.grouped_mm_weight"):
-        groups, (total, k), n = shapes[2][0], shapes[0], shapes[1][-1]
-        each = -(-total // groups)
-        dims = (groups, each, n, k) if op.name == "piper.grouped_mm" else (groups, k, n, each)
-        return Work(op.name, "grouped_matmul", dtype, 2 * total * k * n, traffic, dims)
-    if op.name in ("aten.convolution", "aten.convolution_backward"):
-        return _convolution(op, specs, traffic)
-    return Work(op.name, "memory", dtype, 0, traffic)
+    match traits.flops:
+        case "memory_bound":
+            return Work(op.name, "memory", dtype, 0, traffic)
+        case "matmul":
+            (*batch, m, k), n = shapes[-2], shapes[-1][-1]
+            dims = (math.prod(batch), m, n, k)
+            return Work(op.name, "matmul", reads[-1].dtype, 2 * math.prod(dims), traffic, dims)
+        case "grouped_matmul" | "grouped_matmul_weight":
+            groups, (total, k), n = shapes[2][0], shapes[0], shapes[1][-1]
+            each = -(-total // groups)
+            by_weight = traits.flops == "grouped_matmul"
+            dims = (groups, each, n, k) if by_weight else (groups, k, n, each)
+            return Work(op.name, "grouped_matmul", dtype, 2 * total * k * n, traffic, dims)
+        case "convolution":
+            return _convolution(op, specs, traffic)
+        case "attention" | "attention_backward":
+            return _attention(op, specs, traffic)
+        case "other":
+            return Work(op.name, "memory", dtype, _flops_by_formula(op, specs, rows), traffic)
+        case _:
+            assert_never(traits.flops)
+
+
+def is_uncounted(op: Op) -> bool:
+    """Whether neither Piper nor `torch.utils.flop_counter` can count the op's FLOPs."""
+    return op.traits.flops == "other" and overload(op.target).overloadpacket not in flop_registry
+
+
+def _flops_by_formula(op: Op, specs: Mapping[int, Spec], rows: int) -> int:
+    if is_uncounted(op):
+        warnings.warn(
+            f"Piper cannot count the FLOPs of {op.name}, so MFU leaves them out and the simulator "
+            "prices only its memory traffic. To count them, register a formula with "
+            "torch.utils.flop_counter.register_flop_formula before you compile.",
+            stacklevel=1,
+        )
+        return 0
+    tensors = {value: specs[value].on_meta(rows) for value in (*op.reads, *op.results)}
+    args, kwargs = op.arguments(tensors, "meta", n=rows)
+    results = [None if value is None else tensors[value] for value in op.outputs]
+    formula = flop_registry[overload(op.target).overloadpacket]
+    return int(formula(*args, **kwargs, out_val=tuple(results) if op.many else results[0]))
 
 
 def _attention(op: Op, specs: Mapping[int, Spec], traffic: int) -> Work:
@@ -91,7 +115,7 @@ def _attention(op: Op, specs: Mapping[int, Spec], traffic: int) -> Work:
         keys, causal = (2 - causal) * (window - window * window // (2 * keys)), 0
     flops = 2 * batch * heads * queries * keys * (size + value_size) // (1 + causal)
     dims = (batch, heads, kv_heads, queries, keys, size, causal)
-    if op.name == "piper.attention":
+    if op.traits.flops == "attention":
         return Work(op.name, "attention", query.dtype, flops, traffic, dims)
     scratch *= query.dtype.itemsize == 2
     return Work(op.name, "attention_backward", query.dtype, flops * 5 // 2, traffic, dims, scratch)
@@ -105,6 +129,6 @@ def _convolution(op: Op, specs: Mapping[int, Spec], traffic: int) -> Work:
     else:
         image = specs[op.results[0] if forward else op.reads[0]]
     channels, *window = weight.sizes()
-    products = 1 if forward else sum(op.argument("output_mask")[:2])
-    dims = (products, image.numel() // channels, channels, math.prod(window))
+    matmuls = 1 if forward else sum(op.argument("output_mask")[:2])
+    dims = (matmuls, image.numel() // channels, channels, math.prod(window))
     return Work(op.name, "matmul", weight.dtype, 2 * math.prod(dims), traffic, dims)

@@ -3,7 +3,6 @@
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 
 from piper.errors import PlanError
 from piper.ir import instructions as ir
@@ -18,21 +17,9 @@ from piper.lowering.state.stores import Store
 _STEP = ir.Origin("STEP")
 
 
-@dataclass(frozen=True)
-class _Transfer:
-    """The entries that start an operation, and those that see it finished."""
-
-    start: tuple[Entry, ...]
-    finish: tuple[Entry, ...]
-
-
-def _transfer(
-    before: list[ir.Instruction], operation: ir.Collective, after: list[ir.Instruction]
-) -> _Transfer:
-    start, finish = (*before, operation), (ir.Wait(operation), *after)
-    return _Transfer(
-        *(tuple((instruction, None) for instruction in part) for part in (start, finish))
-    )
+def _entries(*instructions: ir.Instruction) -> list[Entry]:
+    """Entries that belong to the whole step, and to no microbatch."""
+    return [(instruction, None) for instruction in instructions]
 
 
 class StateTraffic:
@@ -75,7 +62,7 @@ class StateTraffic:
         for wave in self._gaps.get(len(self._items), ()):
             entries.extend(wave)
         ending = self._update() if trains else self._sum_totals()
-        return (*entries, *self._last, *((instruction, None) for instruction in ending))
+        return (*entries, *self._last, *_entries(*ending))
 
     def _spans(self, uses: list[int], key: Callable[[Item], Hashable]) -> list[list[int]]:
         """The first and last item of each stretch in which a buffer must exist."""
@@ -120,7 +107,7 @@ class StateTraffic:
     def _gather(self, holding: Holding) -> None:
         bucket, rules = holding.bucket, holding.rules
         gather = self._collective(holding, "all_gather", bucket.owned_weights, bucket.weights)
-        transfer = _transfer([ir.Allocate(bucket.weights)], gather, [])
+        start, finish = _entries(ir.Allocate(bucket.weights), gather), _entries(ir.Wait(gather))
         keys: dict[str, Callable[[Item], Hashable]] = {
             "pass": lambda item: item.task,
             "microbatch": lambda item: item.microbatch,
@@ -134,39 +121,38 @@ class StateTraffic:
             if held_until is None or launch > held_until:
                 if held_until is not None:
                     self._gaps[held_until + 1][0].append(free)
-                self._gaps[launch][1 if launch == first else 2].extend(transfer.start)
-                self._gaps[first][2].extend(transfer.finish)
+                self._gaps[launch][1 if launch == first else 2].extend(start)
+                self._gaps[first][2].extend(finish)
             held_until = last
         if held_until is not None:
             self._gaps[held_until + 1][0].append(free)
 
     def _scatter(self, holding: Holding) -> None:
-        """Full gradients live for one pass. Their reduction has the next layer's time to end."""
+        """ZeRO-2 and 3: reduce-scatter full gradients after each pass, beside the next layer."""
         full, total = holding.bucket.gradients, holding.bucket.owned_gradients
         if full is None or total is None:
             return
         part = Buffer(f"{holding.bucket.name} reduced", total.spec, shared=True)
         add = ir.Compute(_STEP, glue.accumulate(total.spec, part.spec), (total, part))
         scatter = self._collective(holding, "reduce_scatter", full, part)
-        transfer = _transfer([ir.Allocate(part)], scatter, [ir.Block((add, ir.Free((full, part))))])
-        fresh: list[Entry] = [(ir.Allocate(full), None), (ir.Zero((full,)), None)]
+        start = _entries(ir.Allocate(part), scatter)
+        finish = _entries(ir.Wait(scatter), ir.Block((add, ir.Free((full, part)))))
+        fresh = _entries(ir.Allocate(full), ir.Zero((full,)))
         spans = self._spans(self._sums[holding], lambda item: item.task)
         for (first, last), (again, _) in zip(
             spans, [*spans[1:], (len(self._items), 0)], strict=True
         ):
             self._gaps[first][2].extend(fresh)
-            self._gaps[last + 1][0].extend(transfer.start)
+            self._gaps[last + 1][0].extend(start)
             done = last + 1 if scatter.stream == ir.COMPUTE_STREAM else self._layer_start(last, 2)
-            self._gaps[max(last + 1, min(done, again))][0].extend(transfer.finish)
+            self._gaps[max(last + 1, min(done, again))][0].extend(finish)
 
     def _reduce(self, holding: Holding) -> None:
         bucket = holding.bucket
         kind: ir.CollectiveKind = "reduce_scatter" if bucket.sharded else "all_reduce"
-        transfer = _transfer(
-            [], self._collective(holding, kind, bucket.gradients, bucket.owned_gradients), []
-        )
-        self._gaps[max(self._sums[holding], default=-1) + 1][0].extend(transfer.start)
-        self._last.extend(transfer.finish)
+        reduce = self._collective(holding, kind, bucket.gradients, bucket.owned_gradients)
+        self._gaps[max(self._sums[holding], default=-1) + 1][0].append((reduce, None))
+        self._last.append((ir.Wait(reduce), None))
 
     def _update(self) -> list[ir.Instruction]:
         store = self._store

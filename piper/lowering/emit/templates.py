@@ -11,21 +11,21 @@ from piper.ir.model import Model
 from piper.ir.plan import LOSS_WEIGHT
 from piper.lowering import glue
 from piper.lowering.emit.writing import Values, add_gradient, exchange, launch, origin_of
-from piper.lowering.flow import Flow
+from piper.lowering.flow import Dataflow
 from piper.lowering.groups import Groups
-from piper.lowering.lifetimes import Body, Lifetimes
+from piper.lowering.lifetimes import Body, FinishedBody, Lifetimes
 from piper.lowering.regions import Region
 from piper.lowering.state.stores import Store
-from piper.lowering.steps import Exchange, Run, Script, Step
+from piper.lowering.steps import Exchange, GraphRun, Script, Step
 
 
 @dataclass(frozen=True)
 class Context:
-    """Unless it `trains`, there are forward passes only, which save and change nothing."""
+    """What all templates of a program share. Unless it `trains`, they have only forward passes."""
 
     model: Model
     script: Script
-    flow: Flow
+    flow: Dataflow
     groups: Groups
     trains: bool = True
 
@@ -50,11 +50,11 @@ class Template:
         self._outgoing = [edge for edge in edges if edge.source == region.index]
         self._loss = context.script.results[context.model.loss]
         self._named: dict[str, Operand] = {}
-        self._values: dict[Run, Values] = {}
-        self._bodies: dict[str, Body] = {}
+        self._values: dict[GraphRun, Values] = {}
+        self._bodies: dict[str, FinishedBody] = {}
         self._forward = self._write_forward()
 
-    def body(self, pass_: str) -> Body:
+    def body(self, pass_: str) -> FinishedBody:
         if pass_ not in self._bodies:
             handed = (buffer for edge in self._outgoing for buffer in edge.buffers.values())
             lifetimes = Lifetimes({*handed, *self._store.feeds.values()})
@@ -99,7 +99,7 @@ class Template:
         step: Step,
         pass_: str,
         named: dict[str, Operand],
-        values: dict[Run, Values],
+        values: dict[GraphRun, Values],
         body: Body,
     ) -> None:
         inputs = [
@@ -144,10 +144,10 @@ class Template:
         steps: list[Step],
         passes: list[_Backward],
         grads: dict[str, Operand],
-        saved: dict[Run, Values],
+        saved: dict[GraphRun, Values],
     ) -> None:
-        """In a fused pass, weight gradients wait for the next tensor-parallel collective that runs
-        beside the compute stream, and then hide it."""
+        """Write the backward pass of `steps`. In an unsplit pass, weight gradients are delayed to
+        overlap the next asynchronous tensor-parallel collective."""
         first = passes[0]
         hidden = [at for at, step in enumerate(steps) if len(passes) == 1 and _runs_beside(step)]
         delayed: Body = []
@@ -169,7 +169,7 @@ class Template:
 
     def _differentiate(
         self,
-        run: Run,
+        run: GraphRun,
         passes: list[_Backward],
         grads: dict[str, Operand],
         values: Values,
@@ -195,7 +195,9 @@ class Template:
         found = zip(run.inputs, kernels.input_grads, strict=True)
         return [(name, values[value]) for name, value in found if value is not None]
 
-    def _gather_again(self, run: Run, kernel: Kernel, values: Values, pass_: _Backward) -> None:
+    def _gather_again(
+        self, run: GraphRun, kernel: Kernel, values: Values, pass_: _Backward
+    ) -> None:
         """Under sequence parallelism a rank keeps just its part of an input, not the whole."""
         gathers = self._context.script.gathers
         if not gathers or run.node.recompute == "full":

@@ -9,7 +9,7 @@ from piper.ir.kernels.graph import Spec, Sym
 from piper.ir.kernels.kernel import Kernel
 from piper.lowering import glue
 from piper.lowering.lifetimes import Body
-from piper.lowering.steps import Exchange, Run, Step
+from piper.lowering.steps import Exchange, GraphRun, Step
 
 Values = dict[int, Operand]
 
@@ -25,7 +25,7 @@ def origin_of(step: Step, pass_: str) -> ir.Origin:
     return ir.Origin(pass_, step.node.chunk.module, tuple(step.node.tags.items()), step.number)
 
 
-def launch(kernel: Kernel, run: Run, pass_: str, values: Values, body: Body) -> None:
+def launch(kernel: Kernel, run: GraphRun, pass_: str, values: Values, body: Body) -> None:
     """Append the kernel's instruction, and enter its results in `values`."""
     graph = kernel.graph
     if not graph.ops:
@@ -90,7 +90,7 @@ def _shows_a_buffer(kernel: Kernel, value: int) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _compiled(kernel: Kernel) -> Kernel:
-    """Inductor has something to gain only where ops other than products could fuse."""
+    """Inductor has something to gain only where ops other than matmuls could fuse."""
     fusible = sum(work.kind == "memory" for work in kernel.work())
     alone = fusible == 1 and any(op.name.startswith("piper.rms_norm") for op in kernel.graph.ops)
     return replace(kernel, compiled=True) if fusible > 1 or alone else kernel

@@ -18,23 +18,25 @@ from piper.ir import instructions as ir
 from piper.lowering.flow import Edge
 from piper.lowering.groups import Groups
 from piper.lowering.ordering.interleaving import interleaved
-from piper.lowering.ordering.tasks import Task
-from piper.lowering.ordering.timing import Job
-from piper.lowering.ordering.units import Item, Pass, Unit
+from piper.lowering.ordering.tasks import PassTask
+from piper.lowering.ordering.timing import TimedJob
+from piper.lowering.ordering.units import Item, PassBody, WorkUnit
 
 
 class _Message(NamedTuple):
-    send: Unit
-    sent: Unit
-    receive: Unit
-    received: Unit
+    send: WorkUnit
+    sent: WorkUnit
+    receive: WorkUnit
+    received: WorkUnit
 
 
 # When a message's data is ready, and its receive.
 _Due = tuple[int, Item]
 
 
-def sequences(jobs: list[Job], groups: Groups, pass_of: Callable[[Task], Pass]) -> list[list[Item]]:
+def sequences(
+    jobs: list[TimedJob], groups: Groups, pass_of: Callable[[PassTask], PassBody]
+) -> list[list[Item]]:
     ends = {task: job.end for job in jobs for task in job.tasks}
     # A bucket's collective starts inside the last task that adds to its gradients.
     last = {h: task for job in jobs for task in job.tasks for h in pass_of(task).sums}
@@ -47,7 +49,7 @@ def sequences(jobs: list[Job], groups: Groups, pass_of: Callable[[Task], Pass]) 
     items: list[list[Item]] = [[] for _ in groups.devices]
     sending: list[list[tuple[int, int, Item]]] = [[] for _ in groups.devices]
     receiving: list[deque[_Due]] = [deque() for _ in groups.devices]
-    arrivals: dict[Task, list[Item]] = {}
+    arrivals: dict[PassTask, list[Item]] = {}
     messages: dict[object, _Message] = {}
     serial = itertools.count()
     for job in jobs:
@@ -83,12 +85,12 @@ def sequences(jobs: list[Job], groups: Groups, pass_of: Callable[[Task], Pass]) 
     return items
 
 
-def _placement(task: Task) -> object:
+def _placement(task: PassTask) -> object:
     return task.region and task.region.placements[task.microbatch]
 
 
 def _with_receives(
-    job: Job, run: list[Item], due: deque[_Due], pass_of: Callable[[Task], Pass]
+    job: TimedJob, run: list[Item], due: deque[_Due], pass_of: Callable[[PassTask], PassBody]
 ) -> list[Item]:
     """The items of `job`, and among them all of `due`, whose data gets ready while it runs."""
     total, spent = sum([item.unit.cost for item in run]), 0
@@ -111,7 +113,7 @@ def _with_receives(
     return [*merged, *rest]
 
 
-def _message(edge: Edge, sender: Task, receiver: Task, groups: Groups) -> _Message:
+def _message(edge: Edge, sender: PassTask, receiver: PassTask, groups: Groups) -> _Message:
     streams, origins = [], []
     for task, way, peer in ((sender, "to", receiver), (receiver, "from", sender)):
         if task.region:
@@ -125,4 +127,4 @@ def _message(edge: Edge, sender: Task, receiver: Task, groups: Groups) -> _Messa
     send = ir.Send(origins[0], "pp", channel, streams[0], name, buffers)
     receive = ir.Receive(origins[1], "pp", channel, streams[1], name, buffers)
     parts = ((send,), (ir.Wait(send), ir.Free(buffers)), (receive,), (ir.Wait(receive),))
-    return _Message(*map(Unit, parts))
+    return _Message(*map(WorkUnit, parts))

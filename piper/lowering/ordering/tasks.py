@@ -5,30 +5,30 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from piper.errors import InputError
-from piper.ir.dag import Dag, Order, Selection
+from piper.ir.dag import Dag, Ordering, Selection
 from piper.lowering.flow import Edge
 from piper.lowering.regions import Region
 
 
 @dataclass(eq=False, slots=True)
-class Task:
-    """A task with no `region` does nothing: it stands between two large slots of an order."""
+class PassTask:
+    """One pass of a region on one microbatch. With no `region`, a barrier between two slots."""
 
     region: Region | None
     microbatch: int = 0
     pass_: str = ""
     group: int = -1
     # What it comes after, and the order that says so; None where data does.
-    after: list[tuple["Task", Order | None]] = field(default_factory=list)
-    sends: list[tuple[Edge, "Task"]] = field(default_factory=list)
-    mates: tuple["Task", ...] = ()
+    after: list[tuple["PassTask", Ordering | None]] = field(default_factory=list)
+    sends: list[tuple[Edge, "PassTask"]] = field(default_factory=list)
+    mates: tuple["PassTask", ...] = ()
 
 
-class Tasks:
+class TaskGraph:
     def __init__(
         self, dag: Dag, regions: list[Region], edges: list[Edge], trains: bool = True
     ) -> None:
-        self.all: list[Task] = []
+        self.all: list[PassTask] = []
         self._dag, self._regions = dag, regions
         self._matched: dict[frozenset[int], list[Region]] = {}
         self._passes = self._make_tasks(trains)
@@ -43,7 +43,7 @@ class Tasks:
         for order in dag.orders if trains else ():
             self._add_order(order)
 
-    def _make_tasks(self, trains: bool) -> list[list[list[Task]]]:
+    def _make_tasks(self, trains: bool) -> list[list[list[PassTask]]]:
         selections = (s for order in self._dag.orders for slot in order.slots for s in slot)
         split = {
             (region.index, microbatch)
@@ -52,12 +52,14 @@ class Tasks:
             for region in self._regions_of(selection)
             for microbatch in selection.microbatches
         }
-        table: list[list[list[Task]]] = [[] for _ in self._regions]
+        table: list[list[list[PassTask]]] = [[] for _ in self._regions]
         for region in self._regions:
             for microbatch, group in enumerate(region.groups):
                 names = ("F", "BI", "BW") if (region.index, microbatch) in split else ("F", "B")
                 passes = [
-                    Task(region, microbatch, name, group) for name in names if trains or name == "F"
+                    PassTask(region, microbatch, name, group)
+                    for name in names
+                    if trains or name == "F"
                 ]
                 for earlier, later in itertools.pairwise(passes):
                     later.after.append((earlier, None))
@@ -72,11 +74,11 @@ class Tasks:
             ]
         return self._matched[selection.nodes]
 
-    def _add_order(self, order: Order) -> None:
+    def _add_order(self, order: Ordering) -> None:
         """Each device takes the slots that have work for it in turn."""
-        previous: dict[int, list[Task]] = {}
+        previous: dict[int, list[PassTask]] = {}
         for slot in order.slots:
-            members: dict[int, list[Task]] = defaultdict(list)
+            members: dict[int, list[PassTask]] = defaultdict(list)
             for selection in slot:
                 for region in self._regions_of(selection):
                     for microbatch in selection.microbatches:
@@ -86,7 +88,7 @@ class Tasks:
             for group, tasks in members.items():
                 earlier = previous.get(group, [])
                 if len(earlier) > 2 and len(tasks) > 2:
-                    earlier = [Task(None, after=[(task, order) for task in earlier])]
+                    earlier = [PassTask(None, after=[(task, order) for task in earlier])]
                     self.all.extend(earlier)
                 for task in tasks:
                     task.after.extend([(before, order) for before in earlier])
@@ -95,8 +97,8 @@ class Tasks:
                     for task in tasks:
                         task.mates = tuple(dict.fromkeys(tasks))
 
-    def deadlock(self, stuck: set[Task], devices: list[int]) -> InputError:
-        """Tell of one cycle among the tasks that can never run."""
+    def deadlock(self, stuck: set[PassTask], devices: list[int]) -> InputError:
+        """The error for an order that deadlocks, which shows one cycle among the `stuck` tasks."""
         task, path = next(t for t in self.all if t in stuck), {}
         while task not in path:
             path[task] = next(link for link in task.after if link[0] in stuck)
@@ -110,16 +112,16 @@ class Tasks:
                 blamed.append(order.where)
                 first, last = self._name(ends[0]), self._name(ends[-1])
                 lines.append(f"  device {devices[ends[0].group]} runs {first} before {last}")
-        mend = {
+        fixes = {
             1: "But the second must come first. Swap them, and name each task in one slot only.",
             2: "Swap either pair.",
         }
         head = f"{blamed[0]}: this order deadlocks."
         return InputError(
-            "\n".join([head, *lines, mend.get(len(lines), "Swap any of these pairs.")])
+            "\n".join([head, *lines, fixes.get(len(lines), "Swap any of these pairs.")])
         )
 
-    def _name(self, task: Task) -> str:
+    def _name(self, task: PassTask) -> str:
         tags = [
             *(task.region.tags if task.region else ()),
             *self._dag.microbatch_tags(task.microbatch).items(),

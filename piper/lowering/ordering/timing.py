@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from piper.ir.dag import Dag
-from piper.lowering.ordering.tasks import Task
-from piper.lowering.ordering.units import Pass
+from piper.lowering.ordering.tasks import PassTask
+from piper.lowering.ordering.units import PassBody
 from piper.lowering.regions import Region
 
 # Among tasks that could start together: free memory first, and leave weight gradients for gaps.
@@ -17,17 +17,17 @@ _TICKS_PER_SECOND = 10**12
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class TimedJob:
     """One task, or several that are interleaved."""
 
-    tasks: tuple[Task, ...]
+    tasks: tuple[PassTask, ...]
     start: int
     end: int
 
 
 def run_in_order(
-    dag: Dag, tasks: list[Task], pass_of: Callable[[Task], Pass]
-) -> tuple[list[Job], set[Task]]:
+    dag: Dag, tasks: list[PassTask], pass_of: Callable[[PassTask], PassBody]
+) -> tuple[list[TimedJob], set[PassTask]]:
     """The jobs in order of their ends, and the tasks that a cycle keeps from running."""
     if not any(node.times for node in dag.nodes):
         return _Clock(tasks, pass_of, lambda task: pass_of(task).cost, {}).run()
@@ -46,28 +46,28 @@ def run_in_order(
 
 
 class _Clock:
-    """`hops` has, by the earlier of their two regions, the time that messages take."""
+    """List-schedules the tasks. `hops` has a message's time, by the earlier of its two regions."""
 
     def __init__(
         self,
-        tasks: list[Task],
-        pass_of: Callable[[Task], Pass],
-        cost_of: Callable[[Task], int],
+        tasks: list[PassTask],
+        pass_of: Callable[[PassTask], PassBody],
+        cost_of: Callable[[PassTask], int],
         hops: dict[int, int],
     ) -> None:
         self._tasks, self._pass_of, self._cost_of, self._hops = tasks, pass_of, cost_of, hops
         self._blockers = {task: len(task.after) for task in tasks}
-        self._followers: dict[Task, list[Task]] = {task: [] for task in tasks}
+        self._followers: dict[PassTask, list[PassTask]] = {task: [] for task in tasks}
         for task in tasks:
             for earlier, _ in task.after:
                 self._followers[earlier].append(task)
         self._ready = dict.fromkeys(tasks, 0)
-        self._queue: list[tuple[int, tuple[int, int, int], tuple[Task, ...]]] = []
-        self._held: dict[Task, None] = {}
-        self._apart: set[Task] = set()
+        self._queue: list[tuple[int, tuple[int, int, int], tuple[PassTask, ...]]] = []
+        self._held: dict[PassTask, None] = {}
+        self._apart: set[PassTask] = set()
         self._count = 0
 
-    def run(self) -> tuple[list[Job], set[Task]]:
+    def run(self) -> tuple[list[TimedJob], set[PassTask]]:
         jobs, free = [], {task.group: 0 for task in self._tasks}
         for task in self._tasks:
             if not task.after:
@@ -80,13 +80,13 @@ class _Clock:
                 continue
             if tasks[0].region:
                 end = free[group] = ready + sum(map(self._cost_of, tasks))
-                jobs.append(Job(tasks, ready, end))
+                jobs.append(TimedJob(tasks, ready, end))
             for task in tasks:
                 self._finish(task, end)
         jobs.sort(key=lambda job: job.end)
         return jobs, {task for task, count in self._blockers.items() if count}
 
-    def _finish(self, task: Task, end: int) -> None:
+    def _finish(self, task: PassTask, end: int) -> None:
         for follower in self._followers[task]:
             hop = 0
             if follower.group != task.group and task.region and follower.region:
@@ -97,8 +97,8 @@ class _Clock:
             if not self._blockers[follower]:
                 self._release(follower)
 
-    def _release(self, task: Task) -> None:
-        """Mates wait for each other only if one has communication for another to hide."""
+    def _release(self, task: PassTask) -> None:
+        """Queue a ready task. It waits for the others of its slot only if they can overlap."""
         if task in self._apart or not any(self._pass_of(mate).waits for mate in task.mates):
             self._enqueue((task,))
             return
@@ -109,7 +109,7 @@ class _Clock:
             self._enqueue(task.mates)
 
     def _separate_mates(self) -> bool:
-        """Mates of which one needs another's result, however indirectly, run in turn."""
+        """If the tasks of a slot depend on each other, give up overlapping them."""
         if not self._held:
             return False
         mates = next(iter(self._held)).mates
@@ -119,7 +119,7 @@ class _Clock:
                 self._enqueue((mate,))
         return True
 
-    def _enqueue(self, tasks: tuple[Task, ...]) -> None:
+    def _enqueue(self, tasks: tuple[PassTask, ...]) -> None:
         first = tasks[0]
         self._count += 1
         rank = first.mates.index(first) if first.mates else _URGENCY[first.pass_]

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from piper.ir import instructions as ir
 from piper.ir.buffer import Buffer
 from piper.ir.kernels.kernel import Kernel
-from piper.lowering.lifetimes import Body
-from piper.lowering.ordering.tasks import Task
+from piper.lowering.lifetimes import FinishedBody
+from piper.lowering.ordering.tasks import PassTask
 from piper.lowering.state.buckets import Holding
 
 # About the ratio of a GPU's arithmetic to its memory bandwidth. It only orders communication.
@@ -22,10 +22,11 @@ _FIRST_KERNEL_SHARE = 1 / 3
 
 
 @dataclass(frozen=True, eq=False)
-class Unit:
-    """It uses the weights of the buckets in `reads`, and adds to the gradients of `sums`.
+class WorkUnit:
+    """Instructions that are dispatched together: the part `span` of a pass.
 
-    It `opens` if it ends the first few small kernels after a wait. `span` is its part of its pass.
+    They read the weights of the buckets in `reads`, and add to the gradients of those in `sums`. A
+    unit `opens` if it ends the few small kernels that may run ahead of another task's host wait.
     """
 
     instructions: tuple[ir.Instruction, ...]
@@ -38,15 +39,15 @@ class Unit:
 
 
 class Item(NamedTuple):
-    unit: Unit
+    unit: WorkUnit
     microbatch: int
-    task: Task | None = None
+    task: PassTask | None = None
 
 
-class Pass:
-    """A pass of a template, cut into few units or, where buckets need it, into many."""
+class PassBody:
+    """A pass's instructions, to be cut into units wherever communication may go between them."""
 
-    def __init__(self, body: Body, owners: Mapping[Buffer, Holding]) -> None:
+    def __init__(self, body: FinishedBody, owners: Mapping[Buffer, Holding]) -> None:
         self._body, self._owners = body, owners
         computes = [i for i in body if isinstance(i, ir.Compute)]
         # The cost of all that comes before each position.
@@ -57,24 +58,21 @@ class Pass:
         touched = dict.fromkeys(itertools.chain.from_iterable(self._buckets.values()))
         self.sums = [owners[b] for b in touched if b is owners[b].bucket.gradients]
         self.moves_state = any(owners[b].gathers or owners[b].scatters for b in touched)
-        self._units: dict[tuple[bool, bool], list[Unit]] = {}
-        self._pieces: dict[tuple[int, int, bool], Unit] = {}
+        # Microbatches must share their units, and so their blocks.
+        self.units = functools.cache(self._cut)
+        self._unit = functools.cache(self._make_unit)
 
-    def units(self, by_bucket: bool, interleaved: bool) -> list[Unit]:
-        if (by_bucket, interleaved) not in self._units:
-            cuts = {0, len(self._body), *self._positions(ir.Wait)}
-            openings = set(self._openings(sorted(cuts))) if interleaved else set()
-            cuts.update(openings, self._positions(ir.HostWait) if interleaved else ())
-            cuts.update(self._bucket_cuts() if by_bucket else ())
-            self._units[by_bucket, interleaved] = [
-                self._unit(start, stop, stop in openings)
-                for start, stop in itertools.pairwise(sorted(cuts))
-            ]
-        return self._units[by_bucket, interleaved]
+    def _cut(self, by_bucket: bool, interleaved: bool) -> list[WorkUnit]:
+        cuts = {0, len(self._body), *self._positions(ir.Wait)}
+        openings = set(self._openings(sorted(cuts))) if interleaved else set()
+        cuts.update(openings, self._positions(ir.HostWait) if interleaved else ())
+        cuts.update(self._bucket_cuts() if by_bucket else ())
+        spans = itertools.pairwise(sorted(cuts))
+        return [self._unit(start, stop, stop in openings) for start, stop in spans]
 
-    def cut_near(self, unit: Unit, cost: int) -> tuple[Unit | None, Unit | None]:
-        """What of `unit` lies before and after the boundary between layers that is nearest to
-        `cost` into it. The unit's own ends are boundaries too."""
+    def cut_near(self, unit: WorkUnit, cost: int) -> tuple[WorkUnit | None, WorkUnit | None]:
+        """Split `unit` in two at the layer boundary nearest to `cost` from its start. A half that
+        would be empty is None."""
         start, stop, spent, layers = unit.span.start, unit.span.stop, self._spent, self._layers
         goal = spent[start] + cost
         following = bisect.bisect_right(layers, goal, key=spent.__getitem__)
@@ -133,13 +131,8 @@ class Pass:
                 cuts.add(at)
         return {*cuts, *firsts.values(), *afters.values()}
 
-    def _unit(self, start: int, stop: int, opens: bool) -> Unit:
-        if (start, stop, opens) not in self._pieces:
-            self._pieces[start, stop, opens] = self._make_unit(range(start, stop), opens)
-        return self._pieces[start, stop, opens]
-
-    def _make_unit(self, span: range, opens: bool) -> Unit:
-        body = self._body[span.start : span.stop]
+    def _make_unit(self, start: int, stop: int, opens: bool) -> WorkUnit:
+        body = self._body[start:stop]
         computes = [instruction for instruction in body if isinstance(instruction, ir.Compute)]
         touched = [
             (b, self._owners[b])
@@ -149,14 +142,14 @@ class Pass:
         for in_block, run in itertools.groupby(body, _fits_a_block):
             members = tuple(run)
             instructions.extend([ir.Block(members)] if in_block else members)  # type: ignore[arg-type]
-        return Unit(
+        return WorkUnit(
             tuple(instructions),
             _layer(computes[0]) if computes else None,
             tuple(holding for buffer, holding in touched if buffer is holding.bucket.weights),
             tuple(holding for buffer, holding in touched if buffer is holding.bucket.gradients),
             opens,
-            span,
-            self._spent[span.stop] - self._spent[span.start],
+            range(start, stop),
+            self._spent[stop] - self._spent[start],
         )
 
 

@@ -33,7 +33,7 @@ class Divider:
     """Holds each value's layout, and writes one rank's ops as the rules emit them.
 
     `claim(value, cut)` is asked before a whole operand is sliced, and `open_(value, dim)` where a
-    product could start to divide. Either may raise to end the pass, and have a weight cut instead.
+    matmul could start to divide. Either may raise to end the pass, and have a weight cut instead.
     """
 
     def __init__(

@@ -12,29 +12,19 @@ from piper.errors import InputError
 from piper.ir.bucket import Cut
 from piper.ir.buffer import Routing
 from piper.ir.dag import Sharding
-from piper.ir.kernels.graph import (
-    Graph,
-    Here,
-    Op,
-    Ref,
-    Spec,
-    Sym,
-    ancestors,
-    bind_samples,
-    map_leaves,
-    overload,
-)
+from piper.ir.kernels.graph import Graph, Op, Ref, Spec, Sym, ancestors, bind_samples, map_leaves
+from piper.ir.kernels.traits import overload
 from piper.lowering.groups import Axis
 from piper.lowering.sharding.divider import Divider, Held, StuckError, moved_dim
 from piper.lowering.sharding.rules import propagate
 from piper.lowering.sharding.weight_cuts import TRANSPARENT
-from piper.lowering.steps import Exchange, Run, Script
+from piper.lowering.steps import Exchange, GraphRun, Script
 
 _ROWS = Sym("n")
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertGraph:
     """One device's graph for an expert chunk, and the positions of its kinds of input."""
 
     graph: Graph
@@ -43,7 +33,7 @@ class Experts:
     weights: tuple[int, ...]
 
 
-def find_experts(run: Run, parameters: set[str], sharding: Sharding) -> Experts:
+def find_experts(run: GraphRun, parameters: set[str], sharding: Sharding) -> ExpertGraph:
     positions = frozenset(at for at, name in enumerate(run.inputs) if name in parameters)
     try:
         return _experts(run.node.chunk.graph, positions, sharding.size)
@@ -52,7 +42,7 @@ def find_experts(run: Run, parameters: set[str], sharding: Sharding) -> Experts:
 
 
 def add_experts(
-    script: Script, region: int, run: Run, experts: Experts, axis: Axis, stream: str
+    script: Script, region: int, run: GraphRun, experts: ExpertGraph, axis: Axis, stream: str
 ) -> None:
     """Add the exchange of counts, the dispatch, the experts' run and the return."""
     sent = script.specs[run.inputs[experts.rows[0]]].sizes()[0]
@@ -77,13 +67,15 @@ def add_experts(
         spec = experts.graph.specs[value]
         script.specs[name] = Spec((sent, *spec.shape[1:]), spec.dtype)
     results = tuple(map(script.derived, run.outputs))
-    script.add(region, Run(run.node, run.number, experts.graph, tuple(inputs), results, routing))
+    script.add(
+        region, GraphRun(run.node, run.number, experts.graph, tuple(inputs), results, routing)
+    )
     for result, name in zip(results, run.outputs, strict=True):
         exchange(result, name)
 
 
 @functools.lru_cache(maxsize=256)
-def _experts(symbolic: Graph, parameters: frozenset[int], ranks: int) -> Experts:
+def _experts(symbolic: Graph, parameters: frozenset[int], ranks: int) -> ExpertGraph:
     graph = bind_samples(symbolic, STAND_IN_ROWS)
     specs = [graph.specs[value] for value in graph.inputs]
     rows = [
@@ -92,8 +84,8 @@ def _experts(symbolic: Graph, parameters: frozenset[int], ranks: int) -> Experts
         if any(isinstance(s, Sym) for s in symbolic.specs[value].shape)
     ]
     counts = [at for at, s in enumerate(specs) if at not in rows and not s.dtype.is_floating_point]
-    products = [op for op in graph.ops if op.name == "piper.grouped_mm"]
-    if not products or len(counts) != 1 or len({specs[at].shape[0] for at in rows}) != 1:
+    row_counts = {specs[at].shape[0] for at in rows}
+    if not _grouped_matmuls(graph) or len(counts) != 1 or len(row_counts) != 1:
         raise InputError(
             "it is not an expert region. That takes rows sorted by expert and a count for each "
             'expert, and multiplies with piper.grouped_mm. Match experts alone, with {"EP": "*"}.'
@@ -107,12 +99,16 @@ def _experts(symbolic: Graph, parameters: frozenset[int], ranks: int) -> Experts
     graph = _counted_directly(graph, graph.inputs[counts[0]])
     _check_row_by_row(graph, [graph.inputs[at] for at in rows])
     weights = [at for at in sorted(parameters) if _is_per_expert(graph, graph.inputs[at], number)]
-    experts = Experts(graph, tuple(rows), counts[0], tuple(weights))
+    experts = ExpertGraph(graph, tuple(rows), counts[0], tuple(weights))
     return replace(experts, graph=_local(experts, number, ranks))
 
 
+def _grouped_matmuls(graph: Graph) -> list[Op]:
+    return [op for op in graph.ops if op.traits.flops == "grouped_matmul"]
+
+
 def _counted_directly(graph: Graph, counts: int) -> Graph:
-    """Make each product read the counts themselves, where it reads them by way of offsets."""
+    """Give each grouped matmul the row counts directly, if the model turned them into offsets."""
     sample = torch.arange(2, 2 + graph.specs[counts].numel(), dtype=graph.specs[counts].dtype) ** 2
     ops = []
     for op in graph.ops:
@@ -128,26 +124,17 @@ def _counted_directly(graph: Graph, counts: int) -> Graph:
 
 
 def _evaluate(graph: Graph, value: int, known: dict[Any, Any]) -> torch.Tensor | None:
-    def concrete(leaf: Any) -> Any:
-        return (
-            known[leaf.value]
-            if isinstance(leaf, Ref)
-            else "cpu"
-            if isinstance(leaf, Here)
-            else leaf
-        )
-
     for op in ancestors(graph.ops, [value]):
         if not known.keys() >= {*op.reads}:
             return None
-        call = op.mapped(concrete)
-        result = overload(op.target)(*call.args, **dict(call.kwargs))
+        args, kwargs = op.arguments(known, "cpu")
+        result = overload(op.target)(*args, **kwargs)
         known.update(zip(op.outputs, result if op.many else [result], strict=True))
     return known.get(value)
 
 
 def _check_row_by_row(graph: Graph, rows: list[int]) -> None:
-    """Rows may move only if no op mixes them, which is when a cut of them carries through."""
+    """Refuse an expert region that mixes rows, since each row may go to another device."""
     layouts = {value: Cut(0) if value in rows else Held.WHOLE for value in graph.inputs}
     divider = Divider(graph, layouts, STAND_IN_ROWS)  # type: ignore[arg-type]
     try:
@@ -183,8 +170,8 @@ def _is_per_expert(graph: Graph, weight: int, experts: int) -> bool:
                 uses.add(picks or (op.name == "piper.grouped_mm" and op.reads[1] in shown))
     if uses == {True}:
         return True
-    later = [op for op in graph.ops if op.name == "piper.grouped_mm"]
-    behind = {v for op in ancestors(graph.ops, [op.reads[1] for op in later]) for v in op.reads}
+    stacks = [op.reads[1] for op in _grouped_matmuls(graph)]
+    behind = {value for op in ancestors(graph.ops, stacks) for value in op.reads}
     if True in uses or weight in behind:
         raise InputError(
             f"a weight is not used as one slice for each of its {experts} experts. Keep it as "
@@ -193,7 +180,7 @@ def _is_per_expert(graph: Graph, weight: int, experts: int) -> bool:
     return False
 
 
-def _local(experts: Experts, number: int, ranks: int) -> Graph:
+def _local(experts: ExpertGraph, number: int, ranks: int) -> Graph:
     """The graph for `n` rows and this device's experts, between two permutations of the rows."""
     graph = experts.graph
     total = graph.specs[graph.inputs[experts.rows[0]]].sizes()[0]

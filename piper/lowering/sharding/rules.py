@@ -1,15 +1,17 @@
-"""How each op acts on tensors that are divided among ranks. A rule says whether it applied."""
+"""How ops act on tensors that are divided among ranks.
+
+An op's traits name its rule. The rule writes one rank's op and returns True, or returns False if
+the op cannot run on those layouts without communication.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
-
-import torch
 
 from piper.capture.recorder import VIEW
 from piper.ir.bucket import Cut
-from piper.ir.kernels.graph import RANK, Graph, Op, Ref, Spec, overload
+from piper.ir.kernels.graph import RANK, Graph, Op, Ref, Spec
+from piper.ir.kernels.traits import ShardingRule
 from piper.lowering.sharding.divider import Divider, Held, StuckError, moved_dim, swapped
 
 _EXPAND = "aten.expand.default"
@@ -18,13 +20,12 @@ _EXPAND = "aten.expand.default"
 def propagate(d: Divider) -> Graph:
     """Follow the divider's graph op by op. An op with no rule is never guessed at."""
     for op in d.graph.ops:
-        pointwise = torch.Tag.pointwise in overload(op.target).tags
-        rule = _pointwise if pointwise else _RULES.get(op.name)
+        rule = op.traits.sharding
         divided = [value for value in op.reads if d.layouts[value] is not Held.WHOLE]
-        starts = rule in (_product, _embedding) or (rule is _attention and d.cuts_heads)
-        if ".new_" in op.name or not (divided or starts):
+        starts = rule in ("matmul", "embedding") or (rule == "attention" and d.cuts_heads)
+        if rule == "new" or not (divided or starts):
             d.emit(op, Held.WHOLE)
-        elif rule is None or not rule(d, op):
+        elif rule == "none" or not _RULES[rule](d, op):
             raise StuckError(op, divided)
     return d.local_graph()
 
@@ -40,7 +41,7 @@ def _pointwise(d: Divider, op: Op) -> bool:
 
 
 def _linear(d: Divider, op: Op) -> bool:
-    """A sum stays one under what is linear in it."""
+    """An op that is linear in a partial sum gives a partial sum, and needs no all-reduce yet."""
     layouts = [d.layouts[value] for value in op.reads]
     if (
         not {*layouts} <= {Held.SUM, Held.WHOLE}
@@ -84,12 +85,12 @@ def _rearranged(d: Divider, op: Op) -> bool:
 
 
 def _along(d: Divider, op: Op) -> bool:
-    """An op that works along some dimensions treats the others alike, and they may be cut."""
+    """An op that works along some dimensions may have any other dimension cut."""
     cut = next((c for v in op.reads if isinstance(c := d.layouts[v], Cut)), None)
     dims = len(d.shape(op.reads[0]))
     if cut is None:
         return False
-    worked = _worked_dims(op, dims)
+    worked = op.worked_dims(dims)
     if cut.dim in worked:
         return d.emit(op, Held.SUM) if op.name == "aten.sum" else _split_blocks(d, op, cut)
     local = d.aligned(op, op.reads, cut, dims)
@@ -99,23 +100,8 @@ def _along(d: Divider, op: Op) -> bool:
     )
 
 
-def _worked_dims(op: Op, dims: int) -> list[int]:
-    if op.name == "aten.native_layer_norm":
-        return list(range(dims - len(op.args[1]), dims))
-    if op.name == "aten.constant_pad_nd":
-        return list(range(dims - len(op.args[1]) // 2, dims))
-    if op.name in ("piper.rms_norm", "piper.rotary"):
-        return [dims - 1]
-    try:
-        named: Any = op.argument("dims" if op.name in ("aten.roll", "aten.flip") else "dim")
-    except KeyError:
-        named = None
-    listed = [named] if isinstance(named, int) else named or range(dims)
-    return [dim % dims for dim in listed]
-
-
 def _split_blocks(d: Divider, op: Op, cut: Cut) -> bool:
-    """Weights that were fused come apart at the edges of their blocks."""
+    """Split a fused projection, such as QKV, into its parts, each of which stays cut."""
     block = d.shape(op.reads[0])[cut.dim] // cut.outer
     sizes = [d.shape(value)[cut.dim] for value in op.results] if "split" in op.name else []
     if sizes and not any(size % block for size in sizes):
@@ -137,9 +123,9 @@ def _stack(d: Divider, op: Op) -> bool:
     return d.emit(op, Cut(cut.dim + (op.argument("dim") % (dims + 1) <= cut.dim), cut.outer))
 
 
-def _product(d: Divider, op: Op) -> bool:
+def _matmul(d: Divider, op: Op) -> bool:
     """Cutting the weight's columns divides the result. Cutting the inner dimension leaves a sum."""
-    if op.name == "piper.grouped_mm":
+    if op.traits.flops == "grouped_matmul":
         bias, (left, right, counts) = [], op.reads
         if d.layouts[counts] is not Held.WHOLE:
             return False
@@ -154,7 +140,7 @@ def _product(d: Divider, op: Op) -> bool:
             return False
         local = swapped(local, {value: d.as_sum(value) for value in bias})
         return local is not None and d.emit(local, Held.SUM)
-    if op.name == "aten.bmm" and (cut := first if isinstance(first, Cut) else second) != Held.WHOLE:
+    if op.traits.batched and (cut := first if isinstance(first, Cut) else second) != Held.WHOLE:
         if not isinstance(cut, Cut) or cut.dim:
             return False
         local = d.aligned(op, op.reads, cut, 3)
@@ -193,7 +179,7 @@ def _attention(d: Divider, op: Op) -> bool:
 
 
 def _repeated_heads(d: Divider, value: int, times: int) -> int:
-    """Key or value heads that do not divide among the ranks do so once each is repeated."""
+    """Repeat each key or value head, so that their number divides among the ranks."""
     (batch, heads, *rest), dtype = d.shape(value), d.specs[value].dtype
     for target, middle in ((VIEW, (heads, 1)), (_EXPAND, (heads, times)), (VIEW, (heads * times,))):
         shape = (batch, *middle, *rest)
@@ -240,30 +226,15 @@ def _combine(d: Divider, op: Op) -> bool:
     return (rows, order, gates) == (Held.SUM, Held.WHOLE, Held.WHOLE) and d.emit(op, Held.SUM)
 
 
-def _named(
-    rule: Callable[[Divider, Op], bool], names: str
-) -> dict[str, Callable[[Divider, Op], bool]]:
-    return {name if "." in name else f"aten.{name}": rule for name in names.split()}
-
-
-_RULES = {
-    **_named(
-        _pointwise,
-        "_to_copy clone alias detach native_dropout gelu silu softplus masked_fill copy fill",
-    ),
-    **_named(_pointwise, "zeros_like ones_like full_like empty_like rand_like randn_like where"),
-    **_named(_rearranged, "view expand t transpose permute"),
-    **_named(_along, "slice select split split_with_sizes unbind cat constant_pad_nd roll flip"),
-    **_named(
-        _along, "sum mean var var_mean amax amin max min argmax logsumexp linalg_vector_norm cumsum"
-    ),
-    **_named(_along, "_softmax _log_softmax _safe_softmax topk sort gather scatter"),
-    **_named(_along, "native_layer_norm piper.rms_norm piper.rotary"),
-    **_named(_product, "mm addmm bmm piper.grouped_mm piper.wide_mm"),
-    "aten.stack": _stack,
-    "aten.embedding": _embedding,
-    "piper.attention": _attention,
-    "piper.token_scores": _token_scores,
-    "piper.dispatch": _dispatch,
-    "piper.combine": _combine,
+_RULES: dict[ShardingRule, Callable[[Divider, Op], bool]] = {
+    "pointwise": _pointwise,
+    "rearrange": _rearranged,
+    "along": _along,
+    "stack": _stack,
+    "matmul": _matmul,
+    "embedding": _embedding,
+    "attention": _attention,
+    "token_scores": _token_scores,
+    "dispatch": _dispatch,
+    "combine": _combine,
 }

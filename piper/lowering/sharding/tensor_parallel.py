@@ -18,7 +18,7 @@ from piper.ir.kernels.graph import Graph, Op, Ref, Spec, ancestors, subgraph
 from piper.lowering.groups import Axis
 from piper.lowering.sharding.divider import Held, Layout, local_spec
 from piper.lowering.sharding.weight_cuts import Divided, divide
-from piper.lowering.steps import Exchange, Run, Script
+from piper.lowering.steps import Exchange, GraphRun, Script
 
 
 class KeepWholeError(Exception):
@@ -49,7 +49,7 @@ class TensorParallel:
         self._converted: dict[tuple[str, Layout], str] = {}
         self._stretch: object = None
 
-    def add(self, region: int, run: Run, continues: bool) -> None:
+    def add(self, region: int, run: GraphRun, continues: bool) -> None:
         """`continues` says that the next chunk belongs to the same `TP` scope."""
         for piece in self._pieces(run):
             divided = self._divided(piece, continues)
@@ -68,7 +68,7 @@ class TensorParallel:
             self.layouts[name] = layout
         self._script.divide(name, (layout, Axis(self._ranks)) if isinstance(layout, Cut) else None)
 
-    def _divided(self, run: Run, continues: bool) -> Divided:
+    def _divided(self, run: GraphRun, continues: bool) -> Divided:
         held = [self.layouts.get(name, Held.WHOLE) for name in run.inputs]
         unsettled = [
             n in self._parameters and n not in self.layouts and n not in self._whole
@@ -85,12 +85,12 @@ class TensorParallel:
                 h if stay and isinstance(h, Cut) else Held.WHOLE
                 for h, stay in zip(held, stays, strict=True)
             )
-            may_end_cut = continues or "HEAD" in run.node.tags or _products(run.graph) == 1
+            may_end_cut = continues or "HEAD" in run.node.tags or _weight_matmuls(run.graph) == 1
             divided = divide(run.graph, given, self._ranks, free, may_end_cut, False)
             if isinstance(divided, Divided):
                 return divided
             # An odd vocabulary only leaves the embedding and the head whole.
-            if free and not {"EMBED", "HEAD"} & run.node.tags.keys() and _products(run.graph):
+            if free and not {"EMBED", "HEAD"} & run.node.tags.keys() and _weight_matmuls(run.graph):
                 raise InputError(
                     f"{self.sharding.where}: {run.node.label} cannot be divided among "
                     f"{self._ranks} devices: {divided}. Lower tp, or leave it out of the filter."
@@ -107,7 +107,7 @@ class TensorParallel:
             }
         )
 
-    def _candidates(self, run: Run, held: list[Layout]) -> Iterator[tuple[Layout, ...]]:
+    def _candidates(self, run: GraphRun, held: list[Layout]) -> Iterator[tuple[Layout, ...]]:
         """Layouts for the inputs of a chunk outside the sharded regions, the cheapest first."""
         if _has(run.graph, "piper.combine"):
             yield tuple(held)
@@ -133,7 +133,7 @@ class TensorParallel:
             for n, h in zip(run.inputs, held, strict=True)
         )
 
-    def converted(self, region: int, at: Run, name: str, layout: Layout) -> str:
+    def converted(self, region: int, at: GraphRun, name: str, layout: Layout) -> str:
         """`name` in another layout. Neighbouring chunks of one layer share the collective."""
         held = self.layouts.get(name, Held.WHOLE)
         if held == layout:
@@ -145,7 +145,7 @@ class TensorParallel:
             self._converted[name, layout] = self._convert(region, at, name, held, layout)
         return self._converted[name, layout]
 
-    def _convert(self, region: int, at: Run, name: str, held: Layout, layout: Layout) -> str:
+    def _convert(self, region: int, at: GraphRun, name: str, held: Layout, layout: Layout) -> str:
         spec, ranks = self._script.specs[name], self._ranks
 
         def exchange(kind: CollectiveKind, source: str, result: Spec) -> str:
@@ -167,7 +167,7 @@ class TensorParallel:
             if graph is None:
                 return source
             target = self._script.derived(source)
-            self._script.add(region, Run(at.node, at.number, graph, (source,), (target,)))
+            self._script.add(region, GraphRun(at.node, at.number, graph, (source,), (target,)))
             return target
 
         if held is Held.ROWS:
@@ -193,9 +193,9 @@ class TensorParallel:
             return exchange("reduce_scatter", by_rank, local_spec(spec, layout, ranks))
         return exchange("all_reduce", name, spec)
 
-    def _pieces(self, run: Run) -> list[Run]:
-        """A loss over a divided vocabulary needs a collective halfway. So does a balance loss over
-        tokens that each rank routes by itself."""
+    def _pieces(self, run: GraphRun) -> list[GraphRun]:
+        """Cut a run in two where it needs a collective inside: a loss over a sharded vocabulary, or
+        a balance loss when each rank routes its own tokens."""
         halves = _halves(run.graph, self._routes_locally and self.sharding.sequence_parallel)
         if halves is None:
             return [run]
@@ -250,9 +250,8 @@ def _has(graph: Graph, name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _products(graph: Graph) -> int:
-    names = ("aten.mm", "aten.addmm", "piper.grouped_mm", "piper.wide_mm")
-    return sum(op.name in names for op in graph.ops)
+def _weight_matmuls(graph: Graph) -> int:
+    return sum(op.traits.sharding == "matmul" and not op.traits.batched for op in graph.ops)
 
 
 def _blocks(spec: Spec, cut: Cut) -> int:

@@ -5,15 +5,12 @@ import heapq
 from dataclasses import dataclass
 
 from piper.ir.bucket import Cut
-from piper.ir.kernels.graph import Graph, ancestors
+from piper.ir.kernels.graph import Graph, Op, ancestors
 from piper.lowering.sharding.divider import Divider, Held, Layout, StuckError, moved_dim
 from piper.lowering.sharding.rules import propagate
 
 # A weight's columns are one block, or the two or three of a fused projection; or it stays whole.
 _BLOCKS = (1, 2, 3, None)
-_UNPACKING = {
-    f"aten.{name}" for name in ("split", "split_with_sizes", "slice", "select", "unbind", "view")
-}
 _MAX_ATTEMPTS = 500
 TRANSPARENT = ("aten.t", "aten.transpose", "aten.permute", "aten.alias", "aten._to_copy")
 
@@ -36,7 +33,7 @@ def divide(
 ) -> Divided | str:
     """The graph of one rank, or why there is none. The weights at positions `free` may be cut.
 
-    The search cuts every product's columns at first. When an op cannot go on, it tries the next
+    The search cuts every matmul's columns at first. When an op cannot go on, it tries the next
     choice for each weight behind that op, keeping as few bytes whole as it can.
     """
     search = _Search(graph, given, ranks, free, routes_locally)
@@ -49,7 +46,7 @@ def divide(
         except StuckError as stuck:
             reason = reason or search.explain(stuck)
             # More blocks help only where a fused result is taken apart.
-            unpacks = stuck.op is not None and stuck.op.name in _UNPACKING
+            unpacks = stuck.op is not None and _unpacks(stuck.op)
             for position in search.behind(stuck.values):
                 choice = choices[position] + 1 if unpacks else len(_BLOCKS) - 1
                 following = (*choices[:position], choice, *choices[position + 1 :])
@@ -57,6 +54,10 @@ def divide(
                     seen.add(following)
                     heapq.heappush(queue, (search.whole_size(following), sum(following), following))
     return reason
+
+
+def _unpacks(op: Op) -> bool:
+    return op.traits.slices or op.name in ("aten.select", "aten.unbind", "aten.view")
 
 
 class _RestartError(Exception):
@@ -108,7 +109,7 @@ class _Search:
         return Divided(local, inputs, outputs)
 
     def _weight_behind(self, value: int, dim: int) -> tuple[int, int] | None:
-        """The free weight that `value` shows, and which of its dimensions `dim` is."""
+        """The still unsharded weight that `value` is a view or cast of, and its dimension `dim`."""
         while value in self._makers and self._makers[value].name in TRANSPARENT:
             op, dims = self._makers[value], len(self._graph.specs[value].shape)
             dim = next(d for d in range(dims) if moved_dim(op, d, dims) == dim)
@@ -140,7 +141,7 @@ class _Search:
 
     def explain(self, stuck: StuckError) -> str:
         if not stuck.values:
-            return "it has no product with a weight"
+            return "it has no matmul with a weight"
         shape = list(self._graph.specs[(stuck.op.results if stuck.op else stuck.values)[0]].sizes())
         if stuck.op is None:
             return f"a tensor of shape {shape} cannot be put together from equal parts"

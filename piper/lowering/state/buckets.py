@@ -16,14 +16,14 @@ from piper.lowering.steps import Script
 
 # With no bucket size given, whole layers are gathered until a bucket is as large as DDP's.
 _DEFAULT_BYTES = 25 * 2**20
-# Matrix products are fastest on operands that start at a multiple of this.
+# Matmuls are fastest on operands that start at a multiple of this.
 _ALIGNMENT_BYTES = 64
 _UNNAMED = Replication("", frozenset(), 0, COMPUTE_STREAM, COMPUTE_STREAM)
 
 
 @dataclass(frozen=True, eq=False)
 class Holding:
-    """A bucket on one group. Buffers that are not in `resident` come and go during the step."""
+    """A bucket on one group of devices. Its buffers not in `resident` are allocated as needed."""
 
     bucket: Bucket
     rules: Replication

@@ -30,8 +30,11 @@ def kernel_for(query: Tensor, key: Tensor, value: Tensor, options: Options) -> M
             _libraries[case] = _library(query, key, value, options)
         if library := _libraries[case]:
             return library
-    if fused.runs_on(query) and max(key.shape[3], value.shape[3]) <= fused.attention.MAX_HEAD_SIZE:
-        return fused.attention
+    if fused.runs_on(query):
+        from piper.ops.attending import tiled  # needs Triton
+
+        if max(key.shape[3], value.shape[3]) <= tiled.MAX_HEAD_SIZE:
+            return tiled
     return cpu if query.is_cpu and not options.dropout else general
 
 

@@ -1,25 +1,22 @@
 """Triton kernels that do each of Piper's memory-bound ops in one or two launches.
 
-Importing Triton takes a while, and a CPU build of torch lacks it. So `fused.norm` and the other
-modules are imported at their first use, which `runs_on` guards.
+A CPU build of torch lacks Triton, and then these modules too. Ask `runs_on` before using one.
 """
 
 import functools
-import importlib
 import os
 import shutil
 import warnings
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-if TYPE_CHECKING:
-    from piper.ops.fused import attention, gated, loss, norm, rotary, routing, sums
+if find_spec("triton"):
+    from piper.ops.fused import gated, loss, norm, rotary, routing, sums
 
-__all__ = ["attention", "gated", "loss", "norm", "rotary", "routing", "runs_on", "sums"]
+__all__ = ["gated", "loss", "norm", "rotary", "routing", "runs_on", "sums"]
 
 # Triton's interpreter runs the same kernels on CPU tensors, which is how their values are tested.
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -47,9 +44,3 @@ def _can_build() -> bool:
         stacklevel=1,
     )
     return False
-
-
-def __getattr__(name: str) -> object:
-    if name not in __all__:
-        raise AttributeError(name)
-    return importlib.import_module(f"{__name__}.{name}")

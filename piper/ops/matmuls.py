@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from piper.ops.registry import piper_op
+from piper.ops.registry import piper_op, save_inputs
 
 # Below these, oneDNN's longer call costs what its kernel gains.
 _LEAST_MULTIPLICATIONS = 2**25
@@ -38,14 +38,14 @@ def add_mm(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 @piper_op("wide_mm")
 def wide_mm(left: Tensor, right: Tensor) -> Tensor:
-    """`left.float() @ right.float()` for 16-bit factors, whose products fp32 holds exactly."""
+    """`left.float() @ right.float()` for 16-bit operands, without making fp32 copies on a GPU."""
     if left.is_cuda:
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()
 
 
 def onednn_is_faster(device: torch.device, dtype: torch.dtype, m: int, k: int, n: int) -> bool:
-    """For a product [m, k] x [k, n]. Nothing is timed, so that replicas round alike."""
+    """For a matmul [m, k] x [k, n]. Nothing is timed, so that replicas round alike."""
     large = m * k * n >= _LEAST_MULTIPLICATIONS and min(m, k, n) >= _LEAST_SIDE
     return large and device.type == "cpu" and dtype == torch.float32 and _mkl_lags()
 
@@ -62,10 +62,6 @@ def _mkl_lags() -> bool:
     )
 
 
-def _save_factors(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
 def _differentiate_wide(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """Both gradients end in 16 bits, so they are multiplied in 16 bits, as any other layer's."""
     left, right = ctx.saved_tensors
@@ -78,4 +74,4 @@ add_mm.register_fake(lambda total, *_: total.new_empty(total.shape))
 wide_mm.register_fake(
     lambda left, right: left.new_empty(left.shape[0], right.shape[1], dtype=torch.float32)
 )
-wide_mm.register_autograd(_differentiate_wide, setup_context=_save_factors)
+wide_mm.register_autograd(_differentiate_wide, setup_context=save_inputs)

@@ -1,4 +1,4 @@
-"""Attention under any mask or dropout, for which the libraries would need a dense bias.
+"""Triton attention under any mask or dropout, for which the libraries would need a dense bias.
 
 It follows FlashAttention-2 (Dao, 2023): one launch forward, and two backward that use no atomics.
 A program visits only the tiles that the window, causality and the documents leave in its sight.
