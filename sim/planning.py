@@ -48,7 +48,7 @@ def compile_for_cluster(
         subject.model,
         subject.form.samples,
         strategy,
-        functools.partial(_pricer, costs, optimizer_states),
+        functools.partial(pricer, costs, optimizer_states),
         planner.Limit(lambda program: room_for(program, cluster).usable_bytes, optimizer_states),
         None if quick else step_seconds,
     )
@@ -63,7 +63,7 @@ def balanced_stages(
     """
     schedule = "gpipe" if strategy.schedule == "auto" else strategy.schedule
     homes = build(schedule, strategy.pp, strategy.microbatches, strategy.virtual_stages).ranks
-    prices = functools.partial(_pricer, costs or Costs(cluster), ADAM_STATES)
+    prices = functools.partial(pricer, costs or Costs(cluster), ADAM_STATES)
     return Probes(subject.model, subject.form.samples, strategy, prices).balanced_layers(homes)
 
 
@@ -72,7 +72,8 @@ def sample_program(subject: Subject, strategy: Strategy) -> Program:
     return planner.sample_program(subject.model, subject.form.samples, strategy)
 
 
-def _pricer(costs: Costs, optimizer_states: int, program: Program) -> Pricer:
+def pricer(costs: Costs, optimizer_states: int, program: Program) -> Pricer:
+    """The simulator's price for each instruction of `program`, with nothing else running."""
     conditions = Conditions(costs, Topology(program, costs.cluster), 1.0, optimizer_states)
     tasks = [Tasks(conditions, plan, 1.0) for plan in range(len(program.plans))]
 

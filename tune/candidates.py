@@ -10,7 +10,6 @@ from typing import Any, Self
 from piper.schedules.strategy import Strategy
 from sim import Prediction
 
-_OUTLINE = ("pp", "dp", "tp", "ep", "schedule", "virtual_stages", "microbatches", "zero", "compile")
 # A plan is on the frontier only if it saves this share of the memory of the faster one before it.
 _SAVING = 0.02
 
@@ -146,12 +145,11 @@ class Candidate:
     @property
     def outline(self) -> tuple[Any, ...]:
         """What makes a strategy another one, and not the same with other streams or buckets."""
-        strategy = self.strategy
-        fields = {name: getattr(strategy, name) for name in _OUTLINE}
-        if strategy.pp == 1:
-            fields.update(schedule=None, virtual_stages=None)
-        modes = strategy.recompute
-        return *fields.values(), modes if isinstance(modes, str) else modes[0]
+        fields = dict(self.strategy)
+        if not isinstance(fields["recompute"], str):  # the first stage recomputes the most
+            fields["recompute"] = fields["recompute"][0]
+        major = [item for item in self.strategy.declarations().items() if item[1].major]
+        return tuple(fields[name] if declared.matters(fields) else None for name, declared in major)
 
     def as_dict(self) -> dict[str, Any]:
         return {

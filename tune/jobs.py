@@ -15,16 +15,15 @@ from piper.job import Job
 from piper.job.tables import LOCAL
 from piper.progress import note
 from piper.runtime.cpu import usable_cores
-from tune import outputs
 from tune.defaults import STUDY, VALIDATE
-from tune.hardware import Proving
-from tune.journal import journal_at
-from tune.pictures import write_pictures
+from tune.report import outputs
+from tune.report.pictures import write_pictures
 from tune.result import Result, Size
-from tune.search import Budget
+from tune.search.journal import journal_at
+from tune.search.loop import Budget
 from tune.searching import searched
-from tune.setting import Setting, setting_of
-from tune.wording import describe
+from tune.setting import TuningSetup, setting_of
+from tune.validate.validator import Proving
 
 _MOST_DEVICES = 2**20
 
@@ -137,7 +136,7 @@ def _storage(job: Job, folder: Path | None) -> Iterator[BaseStorage | None]:
 
 
 def _other_size(
-    setting: Setting,
+    setting: TuningSetup,
     devices: int,
     budget: Budget,
     seed: int,
@@ -167,7 +166,7 @@ def _require_a_run(result: Result) -> None:
     failed = [candidate for candidate in result.candidates if candidate.failure]
     if failed and not any(candidate.measured for candidate in result.candidates):
         for candidate in failed:
-            note(f"{describe(candidate.strategy)}: {candidate.failure}")
+            note(f"{candidate.strategy}: {candidate.failure}")
         raise RunError(
             "Every candidate that was run failed, for the reasons above. "
             "Try more with --validate, or only simulate with --validate 0."

@@ -10,8 +10,7 @@ import optuna
 from profiles import Profile
 from sim import Prediction
 from tune.candidates import Candidate, frontier
-from tune.evaluate import Evaluator
-from tune.trials import Outcome
+from tune.search.evaluate import Evaluator, Outcome
 
 
 @dataclass(frozen=True)

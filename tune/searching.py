@@ -2,37 +2,39 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-from optuna.storages import BaseStorage
+import optuna
+from optuna.storages import BaseStorage, InMemoryStorage
 
 from piper.errors import InputError
 from piper.progress import note, progress
 from piper.schedules.strategy import Strategy
 from piper.text import seconds_text
-from tune.advice import explain_no_fit
 from tune.candidates import Candidate, ranked
 from tune.defaults import RESULT, STUDY
-from tune.diagnosis import unusable_choices, valid_space
-from tune.evaluate import Evaluator, Refusal, Sighting
 from tune.result import Result
-from tune.search import Budget, Found, search
-from tune.setting import Setting
-from tune.study import Record, identity
-from tune.trials import Trial, candidates_of
+from tune.search.advice import explain_no_fit
+from tune.search.evaluate import Evaluator
+from tune.search.loop import Budget, SearchOutcome, search
+from tune.search.study import Codec, identity, study_name
+from tune.search.trials import Trial, candidates_of
+from tune.setting import TuningSetup
+from tune.space.diagnosis import unusable_choices, valid_space
 
 # A stored prediction may differ from a fresh one by this share. Timed kernels vary far more.
 _DRIFT, _DRIFT_IF_TIMED = 0.005, 0.25
 
 
-def searched(setting: Setting, budget: Budget, seed: int, storage: BaseStorage | None) -> Result:
+def searched(
+    setting: TuningSetup, budget: Budget, seed: int, storage: BaseStorage | None
+) -> Result:
     job, problem = setting.job, setting.problem
     evaluator = Evaluator(problem, setting.pricing())
-    record = _record(setting, evaluator, seed, storage)
-    if not budget.simulations and not record.trials:
-        raise InputError(f"--trials 0 takes a stored search as it is, but {_lack(record)}")
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    study = _study(setting, evaluator, seed, storage or InMemoryStorage(), budget.simulations > 0)
+    stale = bool(setting.measure or study.get_trials(deepcopy=False))
     total = None if budget.simulations == math.inf or budget.work < math.inf else budget.simulations
     label = f"Simulating {problem.devices} devices"
     with job.places.blame(""), progress(label, int(total) if total else None) as task:
@@ -44,10 +46,9 @@ def searched(setting: Setting, budget: Budget, seed: int, storage: BaseStorage |
 
         pricing = setting.pricing(lambda doing: task.update(task.done, detail=doing))
         timing = Evaluator(problem, pricing)
-        found = search(problem, budget, seed=seed, evaluator=timing, record=record, on_trial=show)
+        found = search(problem, budget, seed=seed, evaluator=timing, study=study, on_trial=show)
     if not found.candidates:
         raise job.places.error("", explain_no_fit(problem, found.trials))
-    stale = bool(setting.measure or record.trials)
     candidates = _repriced(evaluator, found.candidates) if stale else found.candidates
     return Result(
         model=job.name,
@@ -62,55 +63,63 @@ def searched(setting: Setting, budget: Budget, seed: int, storage: BaseStorage |
         outcomes=Counter(trial.outcome for trial in found.trials),
         refusals=found.refusals,
         notes=(*setting.notes, *unusable_choices(problem), *_notes(found)),
-        study=record.study,
+        study=study,
         evaluator=evaluator,
     )
 
 
-def _record(
-    setting: Setting, evaluator: Evaluator, seed: int, storage: BaseStorage | None
-) -> Record:
+def _study(
+    setting: TuningSetup, evaluator: Evaluator, seed: int, storage: BaseStorage, may_begin: bool
+) -> optuna.Study:
+    """The job's stored study, if its predictions still hold. Otherwise that stays as it is, like
+    the studies of other jobs, and a new one begins."""
     problem, space = setting.problem, valid_space(setting.problem)
-    drift = _DRIFT_IF_TIMED if problem.measured else _DRIFT
-
-    def peak_bytes(strategy: Strategy) -> int | None:
-        seen = evaluator.inspect(strategy)
-        return seen.peak_memory_bytes if isinstance(seen, Sighting) else None
-
-    def still_holds(trials: list[Trial]) -> bool:
-        """The model's code, or Piper's, may have changed in ways that its identity misses."""
-        if not (candidates := candidates_of(trials)):
-            return not trials or peak_bytes(trials[-1].strategy) == trials[-1].peak_memory_bytes
-        strategy, then = candidates[0].strategy, candidates[0].predicted
-        if isinstance(evaluator.inspect(strategy), Refusal):
-            return False
-        now = evaluator.predict(strategy)
-        same_memory = math.isclose(now.peak_memory_bytes, then.peak_memory_bytes, rel_tol=_DRIFT)
-        on_time = math.isclose(now.step_seconds, then.step_seconds, rel_tol=drift)
-        return now.fits and same_memory and on_time
-
     job = identity(problem, space, setting.job.name, seed)
-    record = Record(problem, space, job, storage, still_holds)
-    if record.trials:
-        note(f"Resuming from the {len(record.trials)} trials in {STUDY}.")
-    elif record.outdated:
-        note(f"This job's study in {STUDY} no longer holds. It is kept, and a new one begins.")
-    elif record.others:
+    name, stored = study_name(job), storage.get_all_studies()
+    own = [study.study_name for study in stored if study.study_name.startswith(name)]
+    others = [study.user_attrs.get("job", {}) for study in stored if study.study_name not in own]
+    lack = f"--out has no {STUDY} with trials. Give that folder, or raise --trials."
+    if own:
+        name, study = own[-1], optuna.load_study(study_name=own[-1], storage=storage)
+        trials = _still_valid(study, Codec(problem, space), evaluator, problem.measured)
+        if trials:
+            note(f"Resuming from the {len(trials)} trials in {STUDY}.")
+            return study
+        if trials is None:
+            note(f"This job's study in {STUDY} no longer holds. It is kept, and a new one begins.")
+            name = f"{study_name(job)} no. {len(own) + 1}"
+            lack = "its predictions no longer hold here. Leave --trials out, to search again."
+    elif others:
         note(f"{STUDY} holds studies of other jobs. They are kept, and a new one begins.")
-    return record
+        differences = ([key for key in job if other.get(key) != job[key]] for other in others)
+        fewest: list[str] = min(differences, key=len)
+        nearest = ", ".join(fewest)
+        lack = f"the nearest in {STUDY} differs in its {nearest}. Give the job as it was searched."
+    if not may_begin:
+        raise InputError(f"--trials 0 takes a stored search as it is, but {lack}")
+    study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
+    study.set_user_attr("job", job)
+    return study
 
 
-def _lack(record: Record) -> str:
-    def differences(other: Mapping[str, Any]) -> list[str]:
-        return [key for key, value in record.job.items() if other.get(key) != value]
-
-    if record.outdated:
-        return "its predictions no longer hold here. Leave --trials out, to search again."
-    if not record.others:
-        return f"--out has no {STUDY} with trials. Give that folder, or raise --trials."
-    fewest: list[str] = min(map(differences, record.others), key=len)
-    nearest = ", ".join(fewest)
-    return f"the nearest in {STUDY} differs in its {nearest}. Give the job as it was searched."
+def _still_valid(
+    study: optuna.Study, codec: Codec, evaluator: Evaluator, timed: bool
+) -> list[Trial] | None:
+    """The study's trials; or None if the model's code, or Piper's, has changed what they found."""
+    try:
+        trials = codec.finished(study)
+    except (LookupError, TypeError, InputError):  # another release, or another hand, wrote them
+        return None
+    if not trials:
+        return trials
+    then = min(reversed(trials), key=lambda trial: trial.seconds)
+    now = evaluator.inspect(then.strategy)
+    holds = math.isclose(now.peak_memory_bytes or 0, then.peak_memory_bytes or 0, rel_tol=_DRIFT)
+    if holds and then.predicted:
+        seconds = evaluator.predict(then.strategy).step_seconds
+        drift = _DRIFT_IF_TIMED if timed else _DRIFT
+        holds = now.outcome == "fits" and math.isclose(seconds, then.seconds, rel_tol=drift)
+    return trials if holds else None
 
 
 def _repriced(evaluator: Evaluator, candidates: tuple[Candidate, ...]) -> tuple[Candidate, ...]:
@@ -128,16 +137,16 @@ def _default(
 ) -> Candidate | None:
     if known := next((c for c in candidates if c.strategy == plain), None):
         return known
-    if isinstance(evaluator.inspect(plain), Sighting):
+    if evaluator.inspect(plain).peak_memory_bytes:
         return Candidate(plain, evaluator.predict(plain))
     return None
 
 
-def _notes(found: Found) -> Iterator[str]:
+def _notes(found: SearchOutcome) -> Iterator[str]:
     if found.refusals:
         yield f"The compiler refused some strategies. Its reasons are in {RESULT}."
     if faults := [trial.reason for trial in found.trials if trial.outcome == "faulty"]:
         yield (
-            f"{len(faults)} of the plans failed verification and were left out. This is a fault "
-            f"in Piper. The first: {faults[0]}"
+            f"{len(faults)} of the strategies failed verification and were left out. This is a "
+            f"fault in Piper. The first: {faults[0]}"
         )

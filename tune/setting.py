@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from piper.ir.mesh import AXES
 from piper.ir.plan import Program
 from piper.job import Job
 from piper.job.cluster import check_cluster, stored_profile
@@ -14,16 +15,16 @@ from piper.progress import note, progress
 from piper.schedules.strategy import Strategy
 from profiles import SHIPPED, Cluster, Profile, load_profile
 from profiles.local import LocalProfile, local_devices, local_kind
-from tune.diagnosis import valid_space
-from tune.evaluate import Pricing
-from tune.problem import Problem
+from tune.search.evaluate import Pricing
+from tune.space.diagnosis import valid_space
+from tune.space.problem import Problem
 from tune.workers import Workers
 
 _MOST_CPU_RANKS_BY_DEFAULT = 4
 
 
 @dataclass(frozen=True)
-class Setting:
+class TuningSetup:
     """`job` has the defaults that depend on this host filled in."""
 
     job: Job
@@ -41,7 +42,7 @@ class Setting:
 @contextlib.contextmanager
 def setting_of(
     job: Job, launcher: str | None = None, address: str | None = None
-) -> Iterator[Setting]:
+) -> Iterator[TuningSetup]:
     stored = None if job.cluster.profile == LOCAL else stored_profile(job)
     devices = _devices(job, stored)
     if "directives" not in job.strategy and not job.cluster.devices:
@@ -73,7 +74,7 @@ def setting_of(
         valid_space(problem)
     with Workers(devices, kind, launcher, address, job.cluster.devices_per_node) as workers:
         if stored:
-            yield Setting(job, problem, None, workers, notes)
+            yield TuningSetup(job, problem, None, workers, notes)
             return
         local = LocalProfile(kind)
 
@@ -82,7 +83,7 @@ def setting_of(
 
         with progress("Starting workers and measuring this machine") as task:
             cluster = measure([], lambda doing: task.update(0, detail=doing))
-        yield Setting(
+        yield TuningSetup(
             job, replace(problem, cluster=cluster, measured=True), measure, workers, notes
         )
 
@@ -107,5 +108,5 @@ def _devices(job: Job, stored: Profile | None) -> int:
     else:
         usual = min(2 ** (local_devices().bit_length() - 1), _MOST_CPU_RANKS_BY_DEFAULT)
     least = job.fixed_strategy().devices
-    open_degrees = {"pp", "dp", "tp"} - job.strategy.keys()
+    open_degrees = {*AXES} - job.strategy.keys()
     return usual if open_degrees and usual % least == 0 else least

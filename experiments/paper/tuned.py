@@ -16,7 +16,6 @@ from piper.schedules.strategy import Strategy
 from sim import simulate
 from tune import tune_job
 from tune.defaults import BEST_JOB, RESULT
-from tune.wording import describe
 
 
 def table(ablation: Ablation, out: Path, scale: Scale = PAPER_SCALE) -> pd.DataFrame:
@@ -42,7 +41,7 @@ def _winner(setting: Setting, given: Assumptions, out: Path) -> tuple[float, str
     program = job.compile(job.subject(real_weights=False), job.fixed_strategy())
     step = simulate(program, cluster_for(job, [program]))
     fields = json.loads((folder / RESULT).read_text("utf-8"))["best"]["strategy"]
-    return step.samples_per_second * given.seq_len, describe(Strategy(**fields))
+    return step.samples_per_second * given.seq_len, str(Strategy(**fields))
 
 
 def _job(setting: Setting, given: Assumptions) -> Job:

@@ -19,7 +19,7 @@ from piper.compiler.programs import program_of
 from piper.ir import instructions as ir
 from piper.ir.plan import Program
 from piper.schedules.auto.search import best_order
-from piper.schedules.auto.workload import Cost, Stage, Workload
+from piper.schedules.auto.workload import PassCost, Stage, Workload
 from piper.schedules.families import Builder
 from piper.schedules.strategy import Strategy
 from profiles import Cluster, load_profile
@@ -127,7 +127,7 @@ def _records(row: Row, staggered: bool) -> Iterator[dict[str, object]]:
 
 def _workload(row: Row, homes: list[int], cap: int) -> Workload:
     (f, b, w, hop), left = row.times, row.left_for_weights
-    costs = Cost(f, 1), Cost(b + w, -1), Cost(b, left - 1), Cost(w, -left)
+    costs = PassCost(f, 1), PassCost(b + w, -1), PassCost(b, left - 1), PassCost(w, -left)
     stages = tuple(
         Stage(rank, *costs, hop_seconds=hop * (rank != following))
         for rank, following in itertools.pairwise([*homes, homes[-1]])

@@ -12,7 +12,7 @@ from experiments.subjects import meta_subject
 from piper.compiler.compile import compile_subject
 from piper.errors import InputError
 from piper.schedules.auto.search import best_order
-from piper.schedules.auto.workload import Cost, Stage, Workload
+from piper.schedules.auto.workload import PassCost, Stage, Workload
 from piper.schedules.families import FAMILIES
 from piper.schedules.strategy import Strategy
 from profiles import Cluster, load_profile
@@ -83,5 +83,5 @@ def speed() -> pd.DataFrame:
 
 
 def _even(homes: list[int]) -> Workload:
-    costs = Cost(1, 1), Cost(1.9, -1), Cost(1.2, -0.2), Cost(0.7, -0.8)
+    costs = PassCost(1, 1), PassCost(1.9, -1), PassCost(1.2, -0.2), PassCost(0.7, -0.8)
     return Workload(tuple(Stage(r, *costs, 0.05) for r in homes), 64, (math.inf,) * 16, 16)

@@ -18,14 +18,14 @@ from typing import Any
 
 from piper.job import load_job
 from piper.schedules.strategy import Strategy
-from tune.axes import strategy_space
 from tune.candidates import Predicted
-from tune.estimates import Estimator
-from tune.evaluate import Evaluator, Refusal, Sighting
-from tune.problem import Problem
-from tune.search import Budget, search
+from tune.estimates.estimator import Estimator
+from tune.search.evaluate import Evaluator, Verdict
+from tune.search.loop import Budget, search
+from tune.search.trials import Trial
 from tune.setting import setting_of
-from tune.trials import Trial
+from tune.space.decisions import strategy_space
+from tune.space.problem import Problem
 
 SEEDS = range(5)
 _DRAWS = 1000
@@ -33,7 +33,7 @@ _ONE_DETAIL = {"prefetch": [1], "reshard": ["pass"], "mesh_order": [["tp", "dp",
 _ONE_DETAIL |= {"streams": [{}], "bucket_mib": [256.0]}  # type: ignore[dict-item]
 _FAMILIES = ["1f1b", "gpipe", "zerobubble", "zb_v", "dualpipe", "dualpipev"]
 SPACES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    # Memory decides: most plans do not fit.
+    # Memory decides: most strategies do not fit.
     "dense": (
         {"model.name": "llama3-8b", "model.layers": 8, "model.vocab": 32_000}
         | {"cluster.profile": "h100", "cluster.devices": 8, "cluster.memory_gib": 16.0}
@@ -65,37 +65,40 @@ SPACES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 
-class Stored:
+class StoredEvaluator(Evaluator):
     """An evaluator that looks up what a real one found."""
 
     def __init__(self, problem: Problem, path: Path | None) -> None:
+        super().__init__(problem)
         estimator, evaluator = Estimator(problem), Evaluator(problem)
         self.strategies = [*{estimator.strategy(p): 0 for p in strategy_space(problem).points()}]
-        self.sightings: dict[Strategy, Sighting | Refusal] = {}
+        self.verdicts: dict[Strategy, Verdict] = {}
         self.predictions: dict[str, Predicted] = {}
         if path and path.exists():
-            self.sightings, self.predictions = pickle.loads(path.read_bytes())
-        for strategy in (s for s in self.strategies if s not in self.sightings):
-            seen = self.sightings[strategy] = evaluator.inspect(strategy)
-            if isinstance(seen, Sighting) and seen.fingerprint not in self.predictions:
+            self.verdicts, self.predictions = pickle.loads(path.read_bytes())
+        for strategy in (s for s in self.strategies if s not in self.verdicts):
+            seen = self.verdicts[strategy] = evaluator.inspect(strategy)
+            if seen.fingerprint and seen.fingerprint not in self.predictions:
                 self.predictions[seen.fingerprint] = evaluator.predict(strategy)
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(pickle.dumps((self.sightings, self.predictions)))
+            path.write_bytes(pickle.dumps((self.verdicts, self.predictions)))
 
-    def inspect(self, strategy: Strategy) -> Sighting | Refusal:
-        return self.sightings[strategy]
+    def inspect(self, strategy: Strategy) -> Verdict:
+        return self.verdicts[strategy]
 
     def predict(self, strategy: Strategy) -> Predicted:
-        return self.predictions[self.sightings[strategy][0]]
+        return self.predictions[self.verdicts[strategy].fingerprint]
 
 
 class _OverError(Exception):
     """The budget is spent, or the optimum is found."""
 
 
-def gaps(problem: Problem, stored: Stored, optimum: float, budget: int, seed: int) -> list[float]:
-    """After each trial, by what share the best plan so far is slower than the optimum."""
+def gaps(
+    problem: Problem, stored: Evaluator, optimum: float, budget: int, seed: int
+) -> list[float]:
+    """After each trial, by what share the best strategy so far is slower than the optimum."""
     found: list[float] = []
 
     def follow(trials: Sequence[Trial]) -> None:
@@ -114,8 +117,10 @@ def row(name: str, cache: Path | None) -> str:
     job = load_job(None, keys | {f"search.{field}": values for field, values in listed.items()})
     with setting_of(job) as setting:
         problem = setting.problem
-    stored = Stored(problem, cache and cache / f"{name}.pickle")
-    seconds = [p.step_seconds if p.fits else math.inf for p in stored.predictions.values()]
+    stored = StoredEvaluator(problem, cache and cache / f"{name}.pickle")
+    prints = dict.fromkeys(stored.verdicts[strategy].fingerprint for strategy in stored.strategies)
+    predictions = [stored.predictions[plans] for plans in prints if plans]
+    seconds = [p.step_seconds if p.fits else math.inf for p in predictions]
     optimum, budget = min(seconds), len(seconds) // 5
     runs = [gaps(problem, stored, optimum, budget, seed) for seed in SEEDS]
     near = [next((at for at, gap in enumerate(run, 1) if gap <= 0.01), math.inf) for run in runs]

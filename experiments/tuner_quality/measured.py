@@ -13,8 +13,7 @@ from piper.text import seconds_text
 from piper.training.training import Training
 from tune import tune_job
 from tune.candidates import shortlist
-from tune.validate import validate
-from tune.wording import describe
+from tune.validate.runs import validate
 from tune.workers import Workers
 
 JOB = {"model.name": "tiny", "model.layers": 4, "model.hidden": 256, "model.ffn": 768}
@@ -40,7 +39,7 @@ def main() -> None:
     for candidate in ran:
         measured = candidate.failure or seconds_text(seconds[candidate.strategy])
         simulated = seconds_text(candidate.predicted.step_seconds)
-        print(f"{measured:>9} measured {simulated:>9} simulated  {describe(candidate.strategy)}")
+        print(f"{measured:>9} measured {simulated:>9} simulated  {candidate.strategy}")
     tuned = seconds[result.best.strategy]
     print(f"tuned: {seconds[Strategy(dp=2)] / tuned:.2f} times as fast as the default,")
     print(f"and {tuned / min(seconds.values()) - 1:.1%} slower than the best of {len(seconds)}")

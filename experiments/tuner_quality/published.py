@@ -17,7 +17,6 @@ from experiments.accuracy.jobs import job_of
 from experiments.accuracy.runs import Run, read_runs
 from piper.text import seconds_text
 from tune import tune_job
-from tune.wording import describe
 
 SOURCES = ("megatron-seqpar", "moe-zoo", "bloom")
 
@@ -44,7 +43,7 @@ def compared(group: list[Run], trials: int) -> dict[str, Any]:
         "run": min(seconds, key=seconds.__getitem__),
         "published": min(seconds.values()),
         "tuned": result.best.predicted.step_seconds,
-        "plan": describe(result.best.strategy),
+        "plan": str(result.best.strategy),
     }
 
 

@@ -49,7 +49,7 @@ def tune(
     A strategy flag fixes its field; the other fields are searched.
     """
     from tune.jobs import tune_job
-    from tune.report import summary
+    from tune.report.summary import summary
 
     result = tune_job(
         job,

@@ -36,3 +36,6 @@ class Declared:
     unless the choices follow from the model and the cluster, as the degrees do."""
     ordered: bool = False
     """Whether the choices rise or fall, so that a search may go from each to the next."""
+    major: bool = False
+    """Whether another value makes another strategy, and not a variant. A search's tables show only
+    the best variant, and it tunes the minor fields only in its best few strategies."""

@@ -36,11 +36,12 @@ class Strategy(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    pp: Annotated[Count, Declared("Pipeline-parallel degree.", int, ordered=True)] = 1
-    dp: Annotated[Count, Declared("Data-parallel degree.", int)] = 1
-    tp: Annotated[Count, Declared("Tensor-parallel degree.", int, ordered=True)] = 1
+    pp: Annotated[Count, Declared("Pipeline-parallel degree.", int, ordered=True, major=True)] = 1
+    dp: Annotated[Count, Declared("Data-parallel degree.", int, major=True)] = 1
+    tp: Annotated[Count, Declared("Tensor-parallel degree.", int, ordered=True, major=True)] = 1
     ep: Annotated[
-        Count, Declared("Expert-parallel degree, carved out of dp × tp.", int, ordered=True)
+        Count,
+        Declared("Expert-parallel degree, carved out of dp × tp.", int, ordered=True, major=True),
     ] = 1
     schedule: Annotated[
         str | Callable[..., Any],
@@ -50,6 +51,7 @@ class Strategy(BaseModel):
             label=lambda schedule: getattr(schedule, "__name__", schedule),
             matters=lambda s: s["pp"] > 1,
             choices=_SCHEDULES,
+            major=True,
         ),
     ] = "1f1b"
     virtual_stages: Annotated[
@@ -60,10 +62,13 @@ class Strategy(BaseModel):
             matters=lambda s: s["pp"] > 1,
             choices=(None, 1, 2, 3, 4, 6, 8),
             ordered=True,
+            major=True,
         ),
     ] = None
     microbatches: Annotated[
-        Count, Field(le=MAX_MICROBATCHES), Declared("Microbatches for each replica and step.", int)
+        Count,
+        Field(le=MAX_MICROBATCHES),
+        Declared("Microbatches for each replica and step.", int, major=True),
     ] = 1
     in_flight: Annotated[
         Annotated[float, Field(ge=1, le=MAX_MICROBATCHES, strict=True)] | None,
@@ -76,11 +81,17 @@ class Strategy(BaseModel):
     zero: Annotated[
         _Natural,
         Field(le=3),
-        Declared("ZeRO level, 0 to 3.", int, matters=lambda s: s["dp"] > 1, choices=(0, 1, 2, 3)),
+        Declared(
+            "ZeRO level, 0 to 3.",
+            int,
+            matters=lambda s: s["dp"] > 1,
+            choices=(0, 1, 2, 3),
+            major=True,
+        ),
     ] = 0
     recompute: Annotated[
         Recomputation | tuple[Recomputation, ...],
-        Declared("none, selective or full.", str, choices=get_args(Recomputation)),
+        Declared("none, selective or full.", str, choices=get_args(Recomputation), major=True),
     ] = "none"
     sequence_parallel: Annotated[
         StrictBool,
@@ -124,7 +135,9 @@ class Strategy(BaseModel):
             choices=("pass", "microbatch", "step"),
         ),
     ] = "pass"
-    compile: Annotated[StrictBool, Declared("Have Inductor fuse element-wise ops.")] = False
+    compile: Annotated[StrictBool, Declared("Have Inductor fuse element-wise ops.", major=True)] = (
+        False
+    )
     directives: Annotated[
         str | None, Declared("A directive file.", str, label=lambda path: str(shown(Path(path))))
     ] = None

@@ -8,7 +8,7 @@ from piper.errors import InputError, PlanError
 from piper.ir import instructions as ir
 from piper.ir.plan import Plan, Program
 from piper.schedules.auto.replay import replay
-from piper.schedules.auto.workload import Cost, Stage, Workload
+from piper.schedules.auto.workload import PassCost, Stage, Workload
 from piper.schedules.slots import Slot, Task
 
 CSV_FILE = "schedule.csv"
@@ -107,7 +107,9 @@ def _check_runnable(rows: list[list[Slot]], homes: list[int], microbatches: int)
     last = [task for slot in rows[homes[-1]] for task in slot if task.stage == len(homes) - 1]
     if [task.microbatch for task in last if task.pass_ == "F"] != list(range(microbatches)):
         raise _refusal("its last stage takes microbatches out of turn, so losses would be mixed up")
-    stages = tuple(Stage(rank, Cost(1), Cost(1), Cost(1), Cost(1)) for rank in homes)
+    stages = tuple(
+        Stage(rank, PassCost(1), PassCost(1), PassCost(1), PassCost(1)) for rank in homes
+    )
     try:
         replay(Workload(stages, microbatches, (math.inf,) * len(rows)), rows)
     except PlanError:

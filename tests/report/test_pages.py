@@ -16,7 +16,7 @@ from sim.explain.pictures import prediction_page, sections
 from tests.report.pictured import MODULES, STREAM, hostile_step, step_of
 from tune import tune_job
 from tune.candidates import Measured
-from tune.pictures import write_pictures
+from tune.report.pictures import write_pictures
 from tune.result import Size
 
 playwright = pytest.importorskip("playwright.sync_api")

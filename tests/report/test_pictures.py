@@ -37,7 +37,7 @@ from sim.explain import findings
 from tests.oracle import MOE, sgd, subject_of, tokens
 from tests.report.pictured import MODULES, STREAM, explained, hostile_step, step_of
 from tune.candidates import Candidate, Predicted
-from tune.pictures.parameters import effects
+from tune.report.parameters import effects
 
 EVERYTHING = {"pp": 2, "dp": 2, "tp": 2, "ep": 2, "zero": 3, "microbatches": 4, "recompute": "full"}
 

@@ -14,8 +14,8 @@ from piper.schedules.strategy import Strategy
 from profiles import Cluster, load_profile
 from sim import simulate
 from tune import workers as tune_workers
-from tune.rehearse import hindrance, rehearsed
-from tune.report import summary
+from tune.report.summary import summary
+from tune.validate.rehearse import hindrance, rehearsed
 
 JOB = {"model.name": "tiny-moe", "model.layers": 2, "cluster.profile": "h100"}
 JOB |= {"cluster.devices": 32, "train.global_batch": 32}

@@ -8,7 +8,7 @@ import pytest
 
 from piper.directives.partition import partition
 from piper.schedules.auto.search import best_order, family_orders, own_orders
-from piper.schedules.auto.workload import Cost, Stage, Workload
+from piper.schedules.auto.workload import PassCost, Stage, Workload
 from piper.schedules.families import build
 
 
@@ -22,10 +22,10 @@ def drawn(seed):
         f, b, w = (rng.choice([0, 1, rng.uniform(0.5, 3)]) for _ in range(3))
         kept, left, extra = rng.randint(1, 9), rng.randint(0, 15), rng.randint(0, 5)
         costs = (
-            Cost(f, kept, kept + extra, hides * f),
-            Cost(b + w, -kept, extra, hides * b),
-            Cost(b, left - kept, max(0, left - kept) + extra, hides * b),
-            Cost(w, -left, extra),
+            PassCost(f, kept, kept + extra, hides * f),
+            PassCost(b + w, -kept, extra, hides * b),
+            PassCost(b, left - kept, max(0, left - kept) + extra, hides * b),
+            PassCost(w, -left, extra),
         )
         stages.append(Stage(rank, *costs, rng.choice([0, 0.3])))
     mirrored = len(homes) == ranks and ranks % 2 == 0 and rng.random() < 0.5
@@ -51,7 +51,7 @@ def test_orders_are_whole_steps_that_fit_if_one_microbatch_does(seed):
 
 
 def even(ranks, microbatches, **options):
-    costs = Cost(1, 1), Cost(2, -1), Cost(1, -0.75), Cost(1, -0.25)
+    costs = PassCost(1, 1), PassCost(2, -1), PassCost(1, -0.75), PassCost(1, -0.25)
     stages = tuple(Stage(rank, *costs) for rank in range(ranks))
     return Workload(stages, microbatches, (math.inf,) * ranks, **options)
 

@@ -20,9 +20,11 @@ from piper.schedules.strategy import Strategy
 from piper.text import seconds_text
 from profiles import load_profile, overlay, save_profile
 from sim import refine
-from tune import hardware, report, workers
+from tune import workers
 from tune.candidates import Candidate, Predicted, frontier, ranked, shortlist
-from tune.validate import validate
+from tune.report import summary as report
+from tune.validate import validator as hardware
+from tune.validate.runs import validate
 
 JOB = """
 [model]

@@ -17,16 +17,17 @@ from piper.schedules.families import FAMILIES
 from piper.schedules.strategy import Strategy
 from profiles import Cluster, load_profile, overlay
 from sim import simulate
-from tune import bench, evaluate
-from tune.axes import strategy_space
-from tune.bounds import Bounds
-from tune.diagnosis import unusable_choices
-from tune.estimates import Estimator
-from tune.fingerprint import fingerprint
-from tune.problem import Problem
-from tune.search import Budget, search
-from tune.shortening import shortened
-from tune.staging import Staging
+from tune.estimates.bounds import Bounds
+from tune.estimates.estimator import Estimator
+from tune.estimates.shortening import shortened
+from tune.search import evaluate
+from tune.search import pool as bench
+from tune.search.fingerprint import fingerprint
+from tune.search.loop import Budget, search
+from tune.space.axes import strategy_space
+from tune.space.diagnosis import unusable_choices
+from tune.space.problem import Problem
+from tune.space.staging import Staging
 
 BATCH = 8
 H100 = load_profile("h100")

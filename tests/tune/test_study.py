@@ -14,9 +14,9 @@ from piper.errors import InputError
 from piper.job import load_job
 from profiles import load_profile, overlay, save_profile
 from tests.tune.test_command import JOB, gib_for
-from tune import evaluate
-from tune.journal import journal_at
-from tune.study import Record
+from tune.search import evaluate
+from tune.search.journal import journal_at
+from tune.search.study import Record
 
 
 @pytest.fixture(autouse=True)
@@ -83,8 +83,8 @@ def test_a_study_from_before_communicators_were_counted_is_taken_up(monkeypatch)
         return optuna.trial.create_trial(user_attrs=user_attrs, **fields)
 
     with monkeypatch.context() as earlier:
-        earlier.setattr("tune.study._figures", figures_then)
-        earlier.setattr("tune.study.create_trial", trial_then)
+        earlier.setattr("tune.search.study._figures", figures_then)
+        earlier.setattr("tune.search.study.create_trial", trial_then)
         first = tuned(3)
     assert tuned(0).candidates == first.candidates
     assert len(tuned(5).candidates) == 5 and len(studies()) == 1

@@ -1,10 +1,5 @@
-"""A strategy's time and memory in closed form, from probes of its layers.
+"""A strategy's time and memory, extrapolated from a simulation of a few of its layers.
 
-An estimate takes under a millisecond, where compiling takes a second. It only decides what is
-simulated next: it rules nothing out, and is never reported.
+An estimate takes milliseconds, where compiling and simulating a large model takes seconds. It only
+decides what is simulated next, and is never reported.
 """
-
-from tune.estimates.estimator import Estimate, Estimator
-from tune.estimates.timing import Parts
-
-__all__ = ["Estimate", "Estimator", "Parts"]

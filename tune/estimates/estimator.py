@@ -1,35 +1,56 @@
-"""From a point to its stages and its estimate."""
+"""From a point to its stages and its estimate: the probes' layers, replayed as a pipeline."""
 
+import dataclasses
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from piper.ir.instructions import COMPUTE_STREAM
+import numpy as np
+
+from piper.errors import InputError, PlanError
+from piper.ir.mesh import Mesh
+from piper.ir.traffic import Use
+from piper.schedules.auto.replay import replay
+from piper.schedules.auto.search import quick_order
+from piper.schedules.auto.workload import PassCost, Stage, Workload
+from piper.schedules.families import build
 from piper.schedules.strategy import Strategy
-from profiles.collectives import transfer_cost
-from tune.estimates.communicators import usable_memory_bytes
-from tune.estimates.memory import peak_memory_bytes
-from tune.estimates.tables import COMPUTE, EP, LAUNCH, TP, Tables
-from tune.estimates.teams import Teams, teams_of
-from tune.estimates.timing import Parts, Timing, stream_of
-from tune.probes import Cut, Probes
-from tune.problem import Problem
-from tune.space import Point, key_of
-from tune.staging import Stages, Staging, modes_in
+from profiles import Cluster
+from profiles.collectives import Spread, transfer_cost
+from profiles.communicators import communicator_bytes
+from tune.estimates.probes import LayerCosts, Probe, Prober
+from tune.space.points import Point, key_of
+from tune.space.problem import Problem
+from tune.space.staging import AUTO, StageSplit, Staging, modes_in
+
+PIPELINE_DECISIONS = (
+    "schedule", "virtual_stages", "stage_layers", "in_flight", "recompute", "recomputed",
+)  # fmt: skip
+"""Points that differ only in these share their probes, and so are quick to estimate."""
+# A pipeline with more microbatches for each rank than the last of these is replayed with these
+# many. It is then in its steady state, in which each further microbatch adds the same.
+_REPLAYED = (2, 4)
+# A probe has a few small ops that the whole model lacks, where its layers were joined.
+_SAFETY = 0.97
 
 
-class Estimate(NamedTuple):
-    """`entries` is roughly the length of all plans, to which the cost of simulating them is due."""
+class StepEstimate(NamedTuple):
+    """`resident_bytes` and `least_bytes` are bounds, as means over the pipeline's ranks: the state,
+    and that with one microbatch's activations. `entries` is roughly the length of all plans."""
 
-    step_seconds: float
-    peak_memory_bytes: float
-    parts: Parts = Parts()
+    step_seconds: float = 1.0
+    peak_memory_bytes: float = 1.0
+    usable_memory_bytes: float = 1.0
+    resident_bytes: float = 0.0
+    least_bytes: float = 0.0
     entries: float = 0.0
-    usable_memory_bytes: float = math.inf
 
     @property
-    def excess_bytes(self) -> float:
-        return self.peak_memory_bytes - self.usable_memory_bytes
+    def fullness(self) -> float:
+        """The logarithm of the share of the usable memory that the peak fills."""
+        return math.log(self.peak_memory_bytes / max(self.usable_memory_bytes, 1))
 
 
 class Estimator:
@@ -38,58 +59,144 @@ class Estimator:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._staging = problem, Staging(problem)
         self.informed = "directives" not in problem.given and not problem.model.mixes_samples
-        self.probes = Probes(problem)
-        self._known: dict[Any, Estimate | None] = {}
-        cluster = problem.untimed_cluster
-        transfer = functools.cache(lambda *key: transfer_cost(cluster, *key).total_seconds)
-        self._teams = functools.cache(functools.partial(teams_of, problem))
-        self._tables = Tables(self.probes, transfer)
-        self._timing = Timing(problem, self.probes.costs, transfer)
+        self.prober = Prober(problem)
+        self._known: dict[Any, StepEstimate | None] = {}
 
-    def __call__(self, point: Point) -> Estimate | None:
-        """None if the compiler refuses the point's way of sharding a layer."""
+    def __call__(self, point: Point) -> StepEstimate | None:
+        """None if the compiler refuses the point's probe."""
         if (key := key_of(point)) not in self._known:
-            self._known[key] = self._estimate(point)
+            self._known[key] = self._estimate(point) if self.informed else StepEstimate()
         return self._known[key]
 
     def strategy(self, point: Point) -> Strategy:
-        stages = None if "directives" in point else self._stages(point)
-        return self._staging.strategy(point, stages)
+        strategy = self._staging.strategy(point, None)
+        if strategy.directives:
+            return strategy
+        probes = self._probes(point, strategy) if self.informed and strategy.pp > 1 else None
+        return self._staging.strategy(point, self._stages(point, probes))
 
-    def _stages(self, point: Any) -> Stages:
-        if not self.informed or not all(self.probes.pieces(c) for c in _cuts(point).values()):
-            return self._staging.stages(point, None)
-        teams = self._teams_at(point)
+    def _probes(self, point: Point, strategy: Strategy) -> dict[str, Probe] | None:
+        """A probe for each mode of recomputation that the point's stages have."""
+        per_node, _ = _placement(strategy.mesh, self._problem.cluster.devices_per_node)
+        probes = {}
+        for mode in modes_in(point):
+            if not (probe := self.prober.probe(strategy, mode, per_node)):
+                return None
+            probes[mode] = probe
+        return probes
 
-        def seconds(mode: str) -> list[float]:
-            table = self._tables.pieces(Cut.at(point, mode), teams.tp, teams.ep)
-            device = sum(table[:, kind][:, :2].sum(axis=1) for kind in (COMPUTE, TP, EP))
-            return self._timing.with_host(device, table[:, LAUNCH][:, :2].sum(axis=1)).tolist()
-
+    def _stages(self, point: Point, probes: dict[str, Probe] | None) -> StageSplit:
+        seconds = {mode: _layer_seconds(probe) for mode, probe in (probes or {}).items()}
         return self._staging.stages(point, seconds)
 
-    def _estimate(self, point: Any) -> Estimate | None:
-        if not self.informed:
-            return Estimate(1.0, 0.0)
-        cuts = _cuts(point)
-        if not all(map(self.probes.pieces, cuts.values())):
+    def _estimate(self, point: Point) -> StepEstimate | None:
+        strategy, cluster = self._staging.strategy(point, None), self._problem.untimed_cluster
+        if not (probes := self._probes(point, strategy)):
             return None
-        stages, teams = self._stages(point), self._teams_at(point)
-        count = self._problem.global_batch // (point["dp"] * point["samples"])
-        ranks = self._tables.ranks(stages, tuple(cuts.values()), teams.tp, teams.ep, count)
-        seconds, parts = self._timing.step(point, stages, teams, ranks, count)
-        per_microbatch = 6 * len(stages.layers) + self._problem.model.layers * (
-            30 * (point["zero"] > 1 and point["reshard"] != "step")
-            + 25 * (point["ep"] > 1)
-            + 25 * (point["tp"] > 1 and stream_of(point, "tp") != COMPUTE_STREAM)
+        stages, count = self._stages(point, probes), strategy.microbatches
+        ends = [0, *np.cumsum(stages.layers[:-1]) + 1, None]
+        costs = [
+            _in_a_row(probes[mode], *span)
+            for mode, span in zip(stages.modes, itertools.pairwise(ends), strict=True)
+        ]
+        holds = np.array([[rank in home for home in stages.homes] for rank in range(strategy.pp)])
+        state = holds @ [cost.state_bytes for cost in costs]
+        probe = probes[stages.modes[0]]
+        hop_seconds, pipeline_bytes = _links(cluster, strategy, probe.boundary_bytes)
+        usable = cluster.room(probe.communicator_bytes + pipeline_bytes).usable_bytes
+        resting = state + count * probe.feed_bytes
+        rate = probe.reduce_seconds / probe.state_bytes
+        timed = []
+        for home, ((f, b, bi, bw), state_bytes, _) in zip(stages.homes, costs, strict=True):
+            timed.append(Stage(home[0], f, b, bi, bw, hop_seconds, state_bytes * rate))
+        room = tuple((usable - resting).tolist())
+        workload = Workload(tuple(timed), count, room, strategy.in_flight or math.inf)
+        try:
+            reduced, busy, *peaks = _replayed(workload, stages)
+        except (InputError, PlanError):  # the trial gives the compiler's reason
+            reduced, busy, peaks = 1e6, 0.0, [0.0]
+        # The end of the step grows with the state, of which the probe had only a few layers'.
+        share = state / probe.state_bytes
+        seconds = max(reduced, busy + probe.drain_seconds * min(share[0], 1))
+        seconds += share.max() * probe.update_seconds + cluster.profile.host.step_seconds.value
+        kept = sum(layer.passes[0].kept_bytes for layer in [*probes.values()][-1].layers[1:-2])
+        return StepEstimate(
+            max(float(seconds), 1e-12),
+            max(float((resting + peaks).max()), 1.0),
+            usable,
+            probe.resident_bytes / strategy.pp,
+            _SAFETY * (probe.resident_bytes + max(kept, 0)) / strategy.pp,
+            count * sum(cost.entries for cost in costs),
         )
-        peak = peak_memory_bytes(point, teams, ranks, self._problem.optimizer_states)
-        usable = usable_memory_bytes(self._problem.cluster, point, teams)
-        return Estimate(seconds, peak, parts, count * per_microbatch, usable)
-
-    def _teams_at(self, point: Any) -> Teams:
-        return self._teams(*(point[name] for name in ("pp", "dp", "tp", "ep", "mesh_order")))
 
 
-def _cuts(point: Any) -> dict[str, Cut]:
-    return {mode: Cut.at(point, mode) for mode in modes_in(point)}
+@functools.lru_cache(maxsize=256)
+def _layer_seconds(probe: Probe) -> list[float]:
+    return [layer.passes[0].seconds + layer.passes[1].seconds for layer in probe.layers]
+
+
+@functools.lru_cache(maxsize=8192)
+def _in_a_row(probe: Probe, start: int, stop: int | None) -> LayerCosts:
+    """The costs of a stage that has these of the probe's layers."""
+    passes, *sums = zip(*probe.layers[start:stop], strict=True)
+    forward, *backwards = zip(*passes, strict=True)
+    chains = [_chained(forward), *(_chained(costs[::-1]) for costs in backwards)]
+    return LayerCosts(tuple(chains), *map(sum, sums))
+
+
+def _chained(costs: Sequence[PassCost]) -> PassCost:
+    seconds, kept, peaks, exposed = zip(*costs, strict=True)
+    held = itertools.accumulate(kept[:-1], initial=0)
+    peak = max(before + peak for before, peak in zip(held, peaks, strict=True))
+    return PassCost(sum(seconds), sum(kept), peak, sum(exposed))
+
+
+def _replayed(workload: Workload, stages: StageSplit) -> list[float]:
+    """The time up to the last reduction and up to the last pass, and each rank's peak in bytes."""
+
+    def figures(microbatches: int) -> Any:
+        shorter = dataclasses.replace(workload, microbatches=microbatches)
+        if stages.schedule == AUTO:
+            found = quick_order(shorter).estimate
+        else:
+            order = _order(stages.schedule, workload.ranks, microbatches, stages.virtual_stages)
+            found = replay(shorter, order)
+        return np.array([found.seconds, max(found.span_seconds), *found.peak_bytes])
+
+    few, more = (each * workload.ranks for each in _REPLAYED)
+    if workload.microbatches <= more or not isinstance(stages.schedule, str):
+        return list(figures(workload.microbatches))
+    longer = figures(more)
+    growth = (longer - figures(few)) * (workload.microbatches - more) / (more - few)
+    if stages.schedule == AUTO:  # which keeps within its memory
+        growth[2:] = 0
+    return list(longer + growth)
+
+
+@functools.lru_cache(maxsize=256)
+def _order(schedule: Any, ranks: int, microbatches: int, virtual_stages: int | None) -> Any:
+    return build(schedule, ranks, microbatches, virtual_stages).slots
+
+
+@functools.lru_cache(maxsize=1024)
+def _placement(mesh: Mesh, devices_per_node: int) -> tuple[int, bool]:
+    """How many devices of a pipeline rank share a node, and whether the pipeline leaves it."""
+    on_first_node = mesh.stages() < devices_per_node
+    near = int(on_first_node[0].sum()) if mesh["pp"] > 1 else devices_per_node
+    return near, not on_first_node[-1, 0]
+
+
+def _links(cluster: Cluster, strategy: Strategy, nbytes: int) -> tuple[float, int]:
+    """What a probe lacks: the time of a message between stages, and the memory of the pipeline's
+    communicators on an inner rank."""
+    if strategy.pp == 1:
+        return 0.0, 0
+    near, far = _placement(strategy.mesh, cluster.devices_per_node)
+    network = cluster.profile.network
+    intra = min(near, network.intra_node.devices_per_link)
+    inter = min(near, cluster.inter_node.devices_per_link) if far else 1
+    seconds = transfer_cost(cluster, "p2p", nbytes, Spread(2, 1 + far, 2 - far, intra, inter))
+    messages = [Use(sends=True), Use(receives=True)] * min(strategy.pp - 1, 2)
+    uses = [Use(collectives=True, light=True), *messages]  # the first is for the step's totals
+    held = sum(communicator_bytes(network.communicator, use, not far, far) for use in uses)
+    return seconds.total_seconds, round(held)

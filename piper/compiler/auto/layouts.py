@@ -10,7 +10,7 @@ from piper.errors import InputError
 from piper.schedules.complete import homes_left_to_order
 
 
-class Layout(NamedTuple):
+class StageLayout(NamedTuple):
     """Stage `s` lies on rank `homes[s]`. Without `layers`, the strategy decides the cuts."""
 
     homes: tuple[int, ...]
@@ -18,7 +18,7 @@ class Layout(NamedTuple):
     mirrored: bool = False
 
 
-def own_layouts(probes: Probes) -> Iterator[Layout]:
+def own_layouts(probes: Probes) -> Iterator[StageLayout]:
     """One stage on each rank, or several: back and forth like a V, or round and round.
 
     A directive file leaves no choice, and there is no layout at all if it has its own order.
@@ -26,25 +26,25 @@ def own_layouts(probes: Probes) -> Iterator[Layout]:
     strategy = probes.strategy
     if strategy.directives:
         if placed := homes_left_to_order(strategy.directives):
-            yield Layout(placed, strategy.stage_layers)
+            yield StageLayout(placed, strategy.stage_layers)
         return
     for turns in _stages_per_rank(probes):
         down = tuple(range(strategy.pp))
         folded = tuple(rank for turn in range(turns) for rank in down[:: -1 if turn % 2 else 1])
         for homes in dict.fromkeys((folded, down * turns)):
-            yield Layout(homes, strategy.stage_layers or probes.balanced_layers(homes))
+            yield StageLayout(homes, strategy.stage_layers or probes.balanced_layers(homes))
 
 
-def mirrored_layouts(probes: Probes, first: Layout) -> Iterator[Layout]:
+def mirrored_layouts(probes: Probes, first: StageLayout) -> Iterator[StageLayout]:
     """DualPipe's, in which each stage is also on the opposite rank, unless something is fixed."""
     strategy, pp = probes.strategy, probes.strategy.pp
     fixed = strategy.virtual_stages or strategy.in_flight or strategy.directives
     if not fixed and len(first.homes) == pp and pp % 2 == 0 and strategy.microbatches > 1:
         pairs = [min(stage, pp - 1 - stage) for stage in range(pp)]
-        yield Layout(first.homes, strategy.stage_layers or probes.balanced_layers(pairs), True)
+        yield StageLayout(first.homes, strategy.stage_layers or probes.balanced_layers(pairs), True)
 
 
-def default_cuts(probes: Probes, layout: Layout) -> Iterator[Layout]:
+def default_cuts(probes: Probes, layout: StageLayout) -> Iterator[StageLayout]:
     """The layout as a named family would cut it, if that differs."""
     if layout.layers != probes.strategy.stage_layers:
         with contextlib.suppress(InputError):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from piper.compiler.auto.layouts import Layout, default_cuts, mirrored_layouts, own_layouts
+from piper.compiler.auto.layouts import StageLayout, default_cuts, mirrored_layouts, own_layouts
 from piper.compiler.auto.prices import Prices, nominal_prices
 from piper.compiler.auto.probes import Probes
 from piper.compiler.auto.survey import update_seconds
@@ -76,10 +76,10 @@ def sample_program(model: Model, global_batch: int, strategy: Strategy) -> Progr
 
 
 @dataclass(frozen=True)
-class _Setting:
+class _CostedLayout:
     """A layout and its costs. `after_seconds` follow its last pass."""
 
-    layout: Layout
+    layout: StageLayout
     workload: Workload
     after_seconds: float
     retries: int = _RETRIES
@@ -89,7 +89,7 @@ class _Setting:
 class _Candidate:
     """If `plain`, its directives state no costs, like those of a named family."""
 
-    setting: _Setting
+    setting: _CostedLayout
     found: Found
     plain: bool = False
 
@@ -110,7 +110,7 @@ class _Planner:
         self._best: Program | None = None
         self._least_seconds = math.inf
 
-    def best(self, layouts: list[Layout]) -> Program:
+    def best(self, layouts: list[StageLayout]) -> Program:
         for layout in layouts:
             self._add_layout(layout, own=True)
             if self._judge:
@@ -123,7 +123,7 @@ class _Planner:
     def _later(self, seconds: float, work: Callable[[], None]) -> None:
         heapq.heappush(self._queue, (seconds, next(self._serial), work))
 
-    def _add_layout(self, layout: Layout, own: bool) -> None:
+    def _add_layout(self, layout: StageLayout, own: bool) -> None:
         strategy, count = self._strategy, self._strategy.microbatches
         stages, probe = self._probes.stages(layout.homes, stage_layers=layout.layers)
         fed = [sum(feed.nbytes() for feed in plan.feeds) for plan in probe.plans]
@@ -138,12 +138,12 @@ class _Planner:
         limit = self._limit.bytes_for(probe)
         room = tuple(limit - nbytes for nbytes in held)
         workload = Workload(stages, count, room, strategy.in_flight or math.inf, layout.mirrored)
-        setting = _Setting(layout, workload, update_seconds(probe, self._probes.prices(probe)))
+        setting = _CostedLayout(layout, workload, update_seconds(probe, self._probes.prices(probe)))
         self._later(
             workload.least_seconds() + setting.after_seconds, lambda: self._search(setting, own)
         )
 
-    def _search(self, setting: _Setting, own: bool) -> None:
+    def _search(self, setting: _CostedLayout, own: bool) -> None:
         for found in own_orders(setting.workload) if own else ():
             self._add(_Candidate(setting, found))
         for found in family_orders(setting.workload):

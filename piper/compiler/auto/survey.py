@@ -9,7 +9,7 @@ from piper.compiler.auto.prices import Pricer
 from piper.ir import instructions as ir
 from piper.ir.analysis.memory import Footprints
 from piper.ir.plan import Plan, Program
-from piper.schedules.auto.workload import Cost, Stage
+from piper.schedules.auto.workload import PassCost, Stage
 from piper.schedules.families import Builder
 from piper.schedules.slots import Slot, backward, backward_input, backward_weight, forward
 
@@ -33,7 +33,7 @@ def probe_order(homes: Sequence[int]) -> Builder:
 
 def survey(probe: Program, homes: Sequence[int], price: Pricer) -> tuple[Stage, ...]:
     """The stages of a program that was compiled from `probe_order(homes)`."""
-    reader = _Reader(price)
+    reader = _ProbeReader(price)
     for number, plan in enumerate(probe.plans):
         reader.read(number, plan)
     last = probe.microbatches - 1
@@ -65,13 +65,13 @@ class _Tally:
     kept: int = 0
     peak: int = 0
 
-    def cost(self) -> Cost:
+    def cost(self) -> PassCost:
         seconds = max(self.busy + self.exposed, self.traffic)
         hideable = min(self.exposed, seconds - self.traffic)
-        return Cost(seconds, self.kept, self.peak, hideable)
+        return PassCost(seconds, self.kept, self.peak, hideable)
 
 
-class _Reader:
+class _ProbeReader:
     """A message counts as memory from the pass that uses it, or until the pass that makes it."""
 
     def __init__(self, price: Pricer) -> None:

@@ -12,7 +12,7 @@ from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
-from piper.schedules.auto.workload import Cost, Lane, Workload, overlapped_seconds
+from piper.schedules.auto.workload import Lane, PassCost, Workload, overlapped_seconds
 from piper.schedules.slots import Slot, Task
 
 _DUE = attrgetter("due")
@@ -78,7 +78,9 @@ class _Queue:
         "most_held", "peers", "quota", "rank", "stage", "twin",
     )  # fmt: skip
 
-    def __init__(self, rank: "_Rank", stage: int, forward: bool, cost: Cost, lane: Lane) -> None:
+    def __init__(
+        self, rank: "_Rank", stage: int, forward: bool, cost: PassCost, lane: Lane
+    ) -> None:
         self.rank, self.stage, self.forward, self.cost = rank, stage, forward, cost
         self.microbatches = lane.microbatches
         self.arrivals = [inf] * (len(lane.microbatches) + 1)

@@ -12,7 +12,7 @@ Order = Sequence[Sequence[Slot]]
 
 
 @dataclass(frozen=True)
-class Estimate:
+class OrderEstimate:
     """`seconds` ends with the last reduction of gradients. The rest are by rank: the time from its
     first pass to the end of its last, the most that it holds, and the most between two slots."""
 
@@ -29,7 +29,7 @@ class Estimate:
         return self.keeps_in_flight(workload) and all(peak <= room for peak, room in pairs)
 
 
-def replay(workload: Workload, order: Order) -> Estimate:
+def replay(workload: Workload, order: Order) -> OrderEstimate:
     """Start each slot as soon as its rank is free and its inputs have come."""
     stages, count = workload.stages, len(workload.stages)
     costs = [stage.costs for stage in stages]
@@ -41,7 +41,7 @@ def replay(workload: Workload, order: Order) -> Estimate:
     at_once: list[float | None] = [0.0] * workload.microbatches
     values[0] = gradients[count - 1] = at_once
     arrivals["BI"], arrivals["BW"] = gradients, [at_once] * count
-    ranks = [_Rank(slots) for slots in order]
+    ranks = [_ReplayedRank(slots) for slots in order]
     waiting = ranks
     while waiting:
         moved = False
@@ -81,7 +81,7 @@ def replay(workload: Workload, order: Order) -> Estimate:
         if not moved:
             raise PlanError("The order that is being estimated deadlocks.")
         waiting = [rank for rank in reversed(waiting) if rank.at < len(rank.slots)]
-    return Estimate(
+    return OrderEstimate(
         max(rank.end(workload) - rank.start * workload.staggered for rank in ranks),
         tuple(rank.clock - rank.start for rank in ranks),
         tuple(rank.peak for rank in ranks),
@@ -89,7 +89,7 @@ def replay(workload: Workload, order: Order) -> Estimate:
     )
 
 
-class _Rank:
+class _ReplayedRank:
     """`last_sums` has, for each stage, the start of its last weight gradient."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:

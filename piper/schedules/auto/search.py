@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from piper.errors import InputError
 from piper.schedules.auto.greedy import Policy, greedy_order
-from piper.schedules.auto.replay import Estimate, Order, replay
+from piper.schedules.auto.replay import Order, OrderEstimate, replay
 from piper.schedules.auto.workload import Workload
 from piper.schedules.families import FAMILIES, Builder, build
 from piper.schedules.slots import Slot, backward
@@ -42,7 +42,7 @@ class Found(NamedTuple):
     """`family` names the builder that gave the order, if one did."""
 
     order: Order
-    estimate: Estimate
+    estimate: OrderEstimate
     family: str | None = None
 
     @property
@@ -81,6 +81,12 @@ def own_order(workload: Workload, overlap: bool) -> Found:
     passes = 3 * len(workload.stages) * workload.microbatches
     policies = _POLICIES[: max(_LEAST_POLICIES, _PASSES // passes)]
     return _search(workload, [policy._replace(overlap=overlap) for policy in policies])
+
+
+def quick_order(workload: Workload) -> Found:
+    """The order of the one policy that is best most often, for when a rough answer will do."""
+    overlap = any(stage.forward.exposed_seconds for stage in workload.stages)
+    return _tried(workload, _POLICIES[0]._replace(overlap=overlap))
 
 
 def family_orders(workload: Workload) -> Iterator[Found]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
-class Cost(NamedTuple):
+class PassCost(NamedTuple):
     """One pass of one microbatch through one stage.
 
     `exposed_seconds` is the part of `seconds` in which it waits for communication that another
@@ -26,15 +26,15 @@ class Stage(NamedTuple):
     """
 
     rank: int
-    forward: Cost
-    backward: Cost
-    backward_input: Cost
-    backward_weight: Cost
+    forward: PassCost
+    backward: PassCost
+    backward_input: PassCost
+    backward_weight: PassCost
     hop_seconds: float = 0.0
     reduce_seconds: float = 0.0
 
     @property
-    def costs(self) -> dict[str, Cost]:
+    def costs(self) -> dict[str, PassCost]:
         return {
             "F": self.forward,
             "B": self.backward,
@@ -122,7 +122,7 @@ class Workload:
         return self.in_flight * one * (1 + 1e-9) if one else math.inf
 
 
-def overlapped_seconds(first: Cost, second: Cost) -> float:
+def overlapped_seconds(first: PassCost, second: PassCost) -> float:
     """The time of a slot of two, in which each computes while the other communicates."""
     exposed = first.exposed_seconds + second.exposed_seconds
     return max(first.seconds, second.seconds, exposed, first.seconds + second.seconds - exposed)

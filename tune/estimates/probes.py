@@ -1,0 +1,257 @@
+"""Probes: simulations of the shortened model on one pipeline rank, read layer by layer.
+
+A probe is compiled from the strategy itself, less its pipeline. So whatever a field does to a
+layer's kernels, communication or memory shows in the probe, with no code for that field here.
+"""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from piper.compiler.programs import program_of
+from piper.errors import InputError, PlanError
+from piper.ir import instructions as ir
+from piper.ir.analysis.effects import effects_of
+from piper.ir.analysis.memory import Footprints, resting_bytes
+from piper.ir.buffer import Buffer
+from piper.ir.plan import Plan
+from piper.schedules import slots
+from piper.schedules.auto.workload import PassCost
+from piper.schedules.strategy import Strategy
+from profiles import Cluster
+from sim import Costs, Prediction, simulate
+from sim.planning import pricer
+from tune.estimates.shortening import Short, shortened, whole
+from tune.space.problem import Problem
+
+_FIRST, _SPLIT, _PAIRED, _LAST = _MICROBATCHES = range(4)
+# Where each of F, B, BI and BW runs alone, as it would in the middle of a step.
+_STEADY = ((_SPLIT, "F"), (_FIRST, "B"), (_SPLIT, "BI"), (_SPLIT, "BW"))
+
+
+def _probe_order(rank: int, ranks: int, microbatches: int) -> Iterator[slots.Slot]:
+    """The first pass may wait for weights, and gradients are reduced beside the last."""
+    yield from (slots.forward(0, _FIRST), slots.backward(0, _FIRST), slots.forward(0, _SPLIT))
+    yield from (slots.backward_input(0, _SPLIT), slots.backward_weight(0, _SPLIT))
+    yield slots.forward(0, _PAIRED)
+    yield slots.overlap(slots.forward(0, _LAST), slots.backward(0, _PAIRED))
+    yield slots.backward(0, _LAST)
+
+
+class LayerCosts(NamedTuple):
+    """What a layer, or what precedes or follows the layers, costs one device.
+
+    `passes` are F, B, BI and BW, and `entries` is the length of a microbatch's part of the plan.
+    """
+
+    passes: tuple[PassCost, ...]
+    state_bytes: float
+    entries: int
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """`layers` has the whole model's layers, between what precedes and what follows them. All of
+    them together keep `resident_bytes` from one step to the next.
+
+    Once a step, the probe's `state_bytes` take `reduce_seconds` to reduce, of which the last
+    `drain_seconds` follow the last pass, and `update_seconds` for all else. A microbatch has
+    `feed_bytes` of input, and takes `boundary_bytes` from one layer to the next.
+    """
+
+    layers: tuple[LayerCosts, ...]
+    resident_bytes: float
+    state_bytes: float
+    reduce_seconds: float
+    drain_seconds: float
+    update_seconds: float
+    feed_bytes: int
+    boundary_bytes: int
+    communicator_bytes: int
+
+
+class Prober:
+    """Runs each probe once. `refusals` has the compiler's reasons for those that it refused."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.refusals: dict[str, str] = {}
+        self._problem = problem
+        self._forms = (shortened(problem.model), whole(problem.model))
+        self._run = functools.cache(self._run_or_refuse)
+
+    def probe(self, strategy: Strategy, recompute: str, devices_per_node: int) -> Probe | None:
+        """The probe of a pipeline rank of `strategy` that has so many devices on each node."""
+        samples = self._problem.global_batch // strategy.microbatches * len(_MICROBATCHES)
+        alone = strategy.with_schedule(
+            _probe_order,
+            pp=1,
+            microbatches=len(_MICROBATCHES),
+            stage_layers=None,
+            recompute=recompute,
+            streams={kind: name for kind, name in strategy.streams.items() if kind != "pp"},
+        )
+        return self._run(alone, samples, devices_per_node)
+
+    def _run_or_refuse(self, strategy: Strategy, samples: int, per_node: int) -> Probe | None:
+        cluster, states = self._problem.untimed_cluster, self._problem.optimizer_states
+        gbps = cluster.inter_node_gbps
+        gbps = gbps and gbps * per_node / cluster.devices_per_node
+        costs = Costs(Cluster(cluster.profile, per_node, cluster.memory_gib, gbps))
+
+        def run(form: Short) -> Probe:
+            program = program_of(form.model, samples, strategy)
+            step = simulate(program, costs.cluster, optimizer_states=states, timeline=True)
+            return _read(step, costs, form)
+
+        short, entire = self._forms
+        # Joining layers may give what no model does, so only the whole one can show a refusal.
+        try:
+            return run(short)
+        except Exception as error:
+            objection = str(error)
+        if objection not in self.refusals:
+            try:
+                return run(entire)
+            except (InputError, PlanError) as error:
+                self.refusals[objection] = str(error)
+        return None
+
+
+@dataclass
+class _PassTotals:
+    """`waited` is the part of `seconds` spent on the pass's own communication. `beside` is the
+    time of the state's communication that it started on other streams."""
+
+    seconds: float = 0.0
+    waited: float = 0.0
+    beside: float = 0.0
+    kept: int = 0
+    peak: int = 0
+    entries: int = 0
+
+
+def _read(step: Prediction, costs: Costs, form: Short) -> Probe:
+    (plan,) = step.program.plans
+    staying = _staying(plan)
+    passes, drain_seconds = _totals(step, costs, form, staying)
+    state = _state_bytes(plan, form, staying, step.optimizer_states)
+    resident = _state_bytes(plan, form, set(), step.optimizer_states)
+    numbers = sorted({*form.stand_ins})
+
+    def total(figure: str, *keys: tuple[int, str]) -> float:
+        return sum(getattr(passes[n, *key], figure) for n in numbers for key in keys)
+
+    # The share of their waits that a forward and a backward pass save by running together.
+    apart = total("seconds", *_STEADY[:2])
+    saved = apart - total("seconds", (_LAST, "F"), (_PAIRED, "B"))
+    hidden = min(saved / (total("waited", *_STEADY[:2]) or 1.0), 1.0)
+    layers = {}
+    for number in numbers:
+        f, b, *_ = steady = [passes[number, *key] for key in _STEADY]
+        each = tuple(PassCost(p.seconds, p.kept, p.peak, hidden * p.waited) for p in steady)
+        layers[number] = LayerCosts(each, state[number], f.entries + b.entries)
+    ends = max(total("seconds", (_FIRST, "F"), (_LAST, "B")) - apart, 0.0)
+    outside = step.step_seconds - costs.step_seconds - sum(p.seconds for p in passes.values())
+    return Probe(
+        tuple(layers[number] for number in form.stand_ins),
+        sum(resident[number] for number in form.stand_ins),
+        max(sum(state.values()), 1.0),
+        max(total("beside", (_LAST, "B")) - total("beside", (_FIRST, "B")), 0.0),
+        drain_seconds,
+        ends + outside - drain_seconds,
+        sum(feed.nbytes() for feed in plan.feeds),
+        _boundary_bytes(plan, form, numbers[len(numbers) // 2]),
+        step.room.communicator_bytes,
+    )
+
+
+def _totals(
+    step: Prediction, costs: Costs, form: Short, staying: set[Buffer]
+) -> tuple[dict[tuple[int, int, str], _PassTotals], float]:
+    """The totals by layer, microbatch and pass; and the seconds from the last pass to the update.
+
+    Work that belongs to no microbatch, such as ZeRO's, counts with the pass that it follows.
+    """
+    (plan,), footprints = step.program.plans, Footprints()
+    price = pricer(costs, step.optimizer_states, step.program)
+    spans = {span.entry: span for span in step.timeline.spans} if step.timeline else {}
+    passes: dict[tuple[int, int, str], _PassTotals] = defaultdict(_PassTotals)
+    totals, clock, moving_bytes, waiting = _PassTotals(), 0.0, 0, False
+    for entry, (outer, microbatch) in enumerate(plan.entries):
+        if isinstance(outer, ir.Norm):
+            break
+        inside = outer.instructions if isinstance(outer, ir.Block) else (outer,)
+        owners = []
+        for one in inside:
+            rise, change = footprints.of(one)
+            if microbatch is not None:
+                if isinstance(one, ir.Compute | ir.Collective):
+                    name = one.origin.pass_
+                    name = name if name in ("F", "BW") else "BI" if microbatch == _SPLIT else "B"
+                    totals = passes[form.piece_of_chunk[one.origin.chunk], microbatch, name]
+                totals.peak = max(totals.peak, moving_bytes + totals.kept + rise)
+                totals.kept += change
+                waiting |= isinstance(one, ir.Wait | ir.HostWait)
+            elif staying.isdisjoint(effects_of(one).makes | effects_of(one).frees):
+                moving_bytes += change
+            owners.append(totals)
+        totals.entries += 1
+        if (span := spans.get(entry)) and span.stream == ir.COMPUTE_STREAM:
+            waited = (span.start - clock) * waiting
+            owners[0].seconds += waited
+            owners[0].waited += waited
+            # A block may run through several layers, which share its time by their prices.
+            prices = [price(0, one) for one in inside] if owners[0] is not totals else [1.0]
+            rate = (span.end - clock - waited) / (sum(prices) or 1.0)
+            for owner, seconds in zip(owners, prices, strict=False):
+                owner.seconds += rate * seconds
+            clock, waiting = span.end, False
+        elif span and microbatch is None:
+            totals.beside += span.end - span.start
+    return passes, spans[entry].start - clock
+
+
+def _staying(plan: Plan) -> set[Buffer]:
+    """The weights that are gathered and then kept beyond the forward pass."""
+    gone = set(plan.resident)
+    for instruction in _first_forward(plan):
+        gone.update(instruction.buffers if isinstance(instruction, ir.Free) else ())
+    return {bucket.weights for bucket in plan.buckets} - gone
+
+
+def _state_bytes(plan: Plan, form: Short, staying: set[Buffer], states: int) -> dict[int, float]:
+    """What a device holds for each layer's parameters while other layers run."""
+    chunks = [*zip(form.model.chunks, form.piece_of_chunk, strict=True)]
+    first_readers = {name: number for chunk, number in chunks[::-1] for name in chunk.inputs}
+    held: dict[int, float] = defaultdict(float)
+    for b in plan.buckets:
+        parts = (b.weights, b.owned_weights, b.master, b.gradients, b.owned_gradients)
+        own = {part.buffer for part in parts if part} & {*plan.resident, *staying}
+        nbytes = resting_bytes(replace(plan, buckets=(b,), resident=(*own,), feeds=()), states)
+        numel = sum(member.numel for member in b.members) or 1
+        for member in b.members:
+            held[first_readers[member.name]] += nbytes * member.numel / numel
+    return held
+
+
+def _boundary_bytes(plan: Plan, form: Short, layer: int) -> int:
+    """The size of what the forward pass makes before `layer` and reads from there on."""
+    made: set[Buffer] = set()
+    read: set[Buffer] = set()
+    for one in _first_forward(plan):
+        if isinstance(one, ir.Compute | ir.Collective) and one.origin.pass_ == "F":
+            if form.piece_of_chunk[one.origin.chunk] < layer:
+                made |= effects_of(one).makes
+            else:
+                read |= effects_of(one).uses
+    return sum(buffer.nbytes() for buffer in made & read)
+
+
+def _first_forward(plan: Plan) -> Iterator[ir.Instruction]:
+    return itertools.takewhile(
+        lambda one: not isinstance(one, ir.Compute) or one.origin.pass_ == "F",
+        (instruction for instruction, _ in plan.flat()),
+    )

@@ -1,0 +1,203 @@
+"""A result for people, in 80 columns."""
+
+import shlex
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+
+from piper.report.files import REPORT_FILE
+from piper.text import bytes_text, seconds_text
+from tune.candidates import Candidate, shortlist
+from tune.defaults import BEST_JOB, REFINED_PROFILE
+from tune.result import Result
+
+WIDTH = 80
+_ROWS = 5
+# Not the search's own folder, where a run would replace the report and the result.
+_RUN_FOLDER = "run"
+
+
+def summary(result: Result, out: Path) -> list[RenderableType]:
+    rows, count = _rows(result), len(result.candidates)
+    extent = "no other can win" if result.exhausted else f"seed {result.seed}"
+    heading = (
+        f"{result.model} on {result.devices} × {result.profile} ({result.device}), global batch "
+        f"{result.global_batch}: {count} plan{'s' * (count != 1)} simulated ({extent})"
+    )
+    remarks = [*_verdict(result), *_failures(rows), *_refinement(result), *result.notes]
+    return [
+        _wrapped(heading),
+        _ranking(rows),
+        *map(_wrapped, remarks),
+        *_rehearsals(rows),
+        *_trade_off(result),
+        *_sizes(result),
+        "",
+        _wrapped(f"The report is {out / REPORT_FILE}. To train:"),
+        f"  {shlex.join(['piper-run', str(out / BEST_JOB), '--out', str(out / _RUN_FOLDER)])}",
+    ]
+
+
+def _table(first: str, wide: str, *figures: str) -> Table:
+    table = Table(
+        box=box.SIMPLE_HEAD,
+        width=WIDTH,
+        pad_edge=False,
+        collapse_padding=True,
+        padding=(0, 0, 0, 1),
+    )
+    table.add_column(first, justify="right", no_wrap=True)
+    table.add_column(wide, ratio=1, overflow="fold")
+    for header in figures:
+        table.add_column(header, justify="right", no_wrap=True)
+    return table
+
+
+def _rows(result: Result) -> dict[int, Candidate]:
+    """By their places: all that were run, and the next best that are worth telling apart."""
+    ran = [c for c in result.candidates if c.measured or c.failure or c.rehearsed]
+    more = [c for c in shortlist(result.candidates, _ROWS) if c not in ran]
+    shown = [*ran, *more[: max(_ROWS - len(ran), 0)]]
+    return {place: c for place, c in enumerate(result.candidates, start=1) if c in shown}
+
+
+def _ranking(rows: dict[int, Candidate]) -> Table:
+    ran = any(row.measured or row.failure for row in rows.values())
+    if ran:
+        headers = ["step\nsimulated", "step\nmeasured", "memory\nsimulated", "memory\nmeasured"]
+    else:
+        headers = ["step\nsimulated", "memory\nsimulated", "MFU\nsimulated", "bubble\nsimulated"]
+    table = _table("#", "strategy", *headers)
+    for number, row in rows.items():
+        predicted = row.predicted
+        step, memory = seconds_text(predicted.step_seconds), bytes_text(predicted.peak_memory_bytes)
+        if ran:
+            real_step, real_memory = _measured(row)
+            figures = [step, real_step, memory, real_memory]
+        else:
+            figures = [step, memory, f"{predicted.mfu:.1%}", f"{predicted.bubble:.1%}"]
+        table.add_row(str(number), str(row.strategy), *figures)
+    return table
+
+
+def _measured(candidate: Candidate) -> tuple[str, str]:
+    if not (measured := candidate.measured):
+        return "failed" if candidate.failure else "not run", "-"
+    spread = f" ±{measured.spread:.0%}" if len(measured.steps_seconds) > 1 else ""
+    peak = measured.peak_memory_bytes
+    return seconds_text(measured.step_seconds) + spread, "-" if peak is None else bytes_text(peak)
+
+
+def _verdict(result: Result) -> Iterator[str]:
+    best = result.best
+    if best.measured:
+        yield (
+            f"The winner is 1, by measurement: the median of {len(best.measured.steps_seconds)} "
+            "steps, ± half the range between their quartiles."
+        )
+        if len(result.candidates) > 1 and (second := result.candidates[1].measured):
+            gap = second.step_seconds / best.measured.step_seconds - 1
+            if 0 <= gap < best.measured.spread + second.spread:
+                yield "Its lead over 2 is within the spread."
+    else:
+        skipped = f" Validation was skipped: {result.skipped}." if result.skipped else ""
+        yield f"The winner is 1, by simulation.{skipped}"
+    if (default := result.default) and default.strategy != best.strategy:
+        plain = f"Plain data parallelism ({default.strategy})"
+        if default.predicted.fits:
+            yield f"{plain} takes {seconds_text(default.predicted.step_seconds)} (simulated)."
+        else:
+            needs = bytes_text(default.predicted.peak_memory_bytes)
+            yield f"{plain} does not fit: it needs {needs} (simulated)."
+
+
+def _failures(rows: dict[int, Candidate]) -> Iterator[str]:
+    for number, row in rows.items():
+        if row.failure:
+            yield f"{number} failed: {row.failure.splitlines()[0]}"
+        elif row.measured and not row.measured.fits:
+            limit = bytes_text(row.predicted.usable_memory_bytes)
+            yield f"{number} ran, but went over the memory limit of {limit}."
+
+
+def _refinement(result: Result) -> Iterator[str]:
+    if not result.refined:
+        return
+    scales = ", ".join(f"{name} ×{scale:.2f}" for name, scale in result.refined.scales.items())
+    yield f"The measurements refined the profile ({scales}; {REFINED_PROFILE}) and the ranking."
+    rival = next((c for c in result.candidates if not c.measured and not c.failure), None)
+    own = result.best.refined_seconds
+    if own and rival and rival.refined_seconds and rival.refined_seconds < 0.97 * own:
+        yield (
+            f"On it, {rival.strategy} is simulated {1 - rival.refined_seconds / own:.0%} "
+            "faster than the winner. Raise --validate to run it."
+        )
+
+
+def _rehearsals(rows: dict[int, Candidate]) -> Iterator[RenderableType]:
+    figures = ("compute\nsimulated", "compute\nrehearsed", "memory\nsimulated", "memory\nrehearsed")
+    table, failures = _table("#", "ranks", *figures), []
+    for number, row in rows.items():
+        if row.rehearsed and row.rehearsed.failure:
+            failures.append(
+                f"{number} failed in rehearsal: {row.rehearsed.failure.splitlines()[0]}"
+            )
+        if ranks := row.rehearsed and row.rehearsed.ranks:
+            table.add_row(
+                str(number),
+                str(len(ranks)),
+                seconds_text(max(rank.predicted_compute_seconds for rank in ranks)),
+                seconds_text(max(rank.compute_seconds for rank in ranks)),
+                bytes_text(max(rank.predicted_peak_memory_bytes for rank in ranks)),
+                bytes_text(max(rank.peak_memory_bytes for rank in ranks)),
+            )
+    if table.rows:
+        yield "\nRehearsal: each rank alone, without communication. It does not pick the winner."
+        yield table
+    yield from map(_wrapped, failures)
+
+
+def _trade_off(result: Result) -> Iterator[RenderableType]:
+    """The frontier's ends, and between them the plans that save the most for their time."""
+    front = list(result.frontier)
+    if len(front) < 2:
+        return
+    while len(front) > _ROWS:
+        figures = [(c.predicted.step_seconds, c.predicted.peak_memory_bytes) for c in front]
+        areas = [
+            (figures[at + 1][0] - figures[at][0]) * (figures[at - 1][1] - figures[at][1])
+            for at in range(1, len(front) - 1)
+        ]
+        del front[1 + areas.index(min(areas))]
+    table = _table("memory", "strategy", "step", "slower")
+    for candidate in front:
+        seconds = candidate.predicted.step_seconds
+        table.add_row(
+            bytes_text(candidate.predicted.peak_memory_bytes),
+            str(candidate.strategy),
+            seconds_text(seconds),
+            f"{seconds / front[0].predicted.step_seconds - 1:.1%}",
+        )
+    yield from ("\nSpeed against memory (simulated):", table)
+
+
+def _sizes(result: Result) -> Iterator[RenderableType]:
+    table = _table("devices", "strategy", "step", "memory", "MFU")
+    for size in result.sizes:
+        if size.best:
+            predicted = size.best.predicted
+            figures = seconds_text(predicted.step_seconds), bytes_text(predicted.peak_memory_bytes)
+            words = str(size.best.strategy)
+            table.add_row(str(size.devices), words, *figures, f"{predicted.mfu:.1%}")
+        else:
+            table.add_row(str(size.devices), str(size.reason).partition(". ")[0], "-", "-", "-")
+    if result.sizes:
+        yield from ("\nOther cluster sizes, at the same global batch (simulated):", table)
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, WIDTH, break_on_hyphens=False)

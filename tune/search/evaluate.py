@@ -1,0 +1,114 @@
+"""Compiling and simulating the strategies of one problem."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from piper.collector import collector_off
+from piper.errors import InputError, PlanError
+from piper.ir.analysis.memory import peak_bytes
+from piper.ir.plan import Program
+from piper.schedules.strategy import Strategy
+from profiles import Cluster
+from profiles.communicators import room_for
+from sim import Prediction, lower_bound_seconds, simulate
+from sim.planning import compile_for_cluster
+from tune.candidates import Predicted
+from tune.search.fingerprint import fingerprint
+from tune.space.problem import Problem
+
+Pricing = Callable[[Program], Cluster]
+"""Gives a cluster whose profile covers a program, measuring what it must."""
+Outcome = Literal["fits", "simulated", "repeat", "too large", "too slow", "refused", "faulty"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What is known of a strategy. One that "fits" has been compiled, and not yet simulated.
+
+    A "repeat" has the plans, and so the prediction, of an earlier strategy. One that is "too large"
+    or "too slow" was ruled out by its plans' peak or by `least_seconds`, without a simulation. The
+    compiler "refused" a strategy, or the verifier found its plans "faulty", for `reason`. `entries`
+    is the length of all its plans.
+    """
+
+    outcome: Outcome
+    fingerprint: str = ""
+    peak_memory_bytes: int | None = None
+    least_seconds: float = 0.0
+    entries: int = 0
+    usable_memory_bytes: int | None = None
+    predicted: Predicted | None = None
+    reason: str = ""
+
+    @property
+    def seconds(self) -> float:
+        return self.predicted.step_seconds if self.predicted else math.inf
+
+    @property
+    def excess_bytes(self) -> int:
+        """By how much its plans miss the memory that their communicators leave them."""
+        return (self.peak_memory_bytes or 0) - (self.usable_memory_bytes or 0)
+
+    @property
+    def fullness(self) -> float:
+        """The logarithm of the share of that memory that they fill; NaN without plans."""
+        return math.log((self.peak_memory_bytes or math.nan) / (self.usable_memory_bytes or 1))
+
+
+class Evaluator:
+    """It keeps the latest program, so that a prediction after an inspection compiles nothing."""
+
+    def __init__(self, problem: Problem, pricing: Pricing | None = None) -> None:
+        self._problem, self._pricing = problem, pricing
+        self._latest: tuple[Strategy, Program] | None = None
+
+    def program(self, strategy: Strategy) -> Program:
+        if self._latest is None or self._latest[0] != strategy:
+            problem, self._latest = self._problem, None
+            cluster, states = problem.untimed_cluster, problem.optimizer_states
+            with collector_off():
+                program = compile_for_cluster(
+                    problem.subject, strategy, cluster, states, quick=True
+                )
+            self._latest = strategy, program
+        return self._latest[1]
+
+    def inspect(self, strategy: Strategy) -> Verdict:
+        try:
+            program = self.program(strategy)
+        except InputError as error:
+            return Verdict("refused", reason=str(error))
+        except PlanError as error:
+            return Verdict("faulty", reason=f"{strategy.as_dict()}: {error}")
+        problem, least = self._problem, 0.0
+        peak, usable = self._memory_bytes(program)
+        if peak <= usable and not self._pricing:
+            states = problem.optimizer_states
+            least = lower_bound_seconds(program, problem.cluster, optimizer_states=states)
+        entries = sum(len(plan.entries) for plan in program.plans)
+        outcome: Outcome = "fits" if peak <= usable else "too large"
+        return Verdict(outcome, fingerprint(program), peak, least, entries, usable)
+
+    def predict(self, strategy: Strategy) -> Predicted:
+        return Predicted.of(self.prediction(strategy))
+
+    def prediction(
+        self, strategy: Strategy, *, timeline: bool = False, cluster: Cluster | None = None
+    ) -> Prediction:
+        program, states = self.program(strategy), self._problem.optimizer_states
+        cluster = cluster or self.cluster_for(program)
+        with collector_off():
+            return simulate(program, cluster, optimizer_states=states, timeline=timeline)
+
+    def cluster_for(self, program: Program) -> Cluster:
+        """To time the kernels of a plan that does not fit is useless, and may run out of memory."""
+        peak, usable = self._memory_bytes(program) if self._pricing else (0, 0)
+        return self._pricing(program) if self._pricing and peak <= usable else self._problem.cluster
+
+    def _memory_bytes(self, program: Program) -> tuple[int, int]:
+        """The peak, and what is usable."""
+        states = self._problem.optimizer_states
+        peak = max(peak_bytes(plan, optimizer_states=states) for plan in program.plans)
+        return peak, room_for(program, self._problem.cluster).usable_bytes

@@ -1,0 +1,127 @@
+"""The search: ask the study for a strategy, compile and simulate it, and tell the study."""
+
+import contextlib
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import optuna
+
+from piper.errors import InputError, PlanError
+from tune.candidates import Candidate
+from tune.defaults import TRIALS
+from tune.estimates.estimator import Estimator
+from tune.search.evaluate import Evaluator
+from tune.search.pool import TrialPool
+from tune.search.sampler import GuidedSampler
+from tune.search.study import Codec, interrupted, tell
+from tune.search.trials import Bar, Trial, candidates_of
+from tune.space.diagnosis import valid_space
+from tune.space.problem import Problem
+
+# Trials that need no simulation are free, but not endlessly so.
+_SPARE_TRIALS, _SPARE_SHARE = 20, 0.25
+_LEAST_AT_ONCE, _AT_ONCE_SHARE = 4, 1 / 8
+# The table shows so many different strategies, so none that may be among them is ruled out.
+_LEAST_PLACES = 5
+# A trial's work is the entries of its plans, and so many for each chunk of the model. The usual
+# search ends after about two core-minutes of that, but not before it has had its first rounds.
+_WORK_PER_CHUNK, _USUAL_WORK, _LEAST_TRIALS = 100, 5_000_000, 20
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A search ends after `simulations`. Once a strategy fits, it also ends after so much `work`,
+    or at the `deadline` on the monotonic clock. It looks for a shortlist of `places`."""
+
+    simulations: float = TRIALS
+    work: float = math.inf
+    deadline: float = math.inf
+    cores: int = 1
+    places: int = 0
+
+    @classmethod
+    def usual(cls) -> "Budget":
+        return cls(TRIALS, _USUAL_WORK)
+
+
+@dataclass(frozen=True)
+class SearchOutcome:
+    """If `exhausted`, every point was tried or ruled out. `refusals` are the compiler's reasons."""
+
+    trials: tuple[Trial, ...]
+    exhausted: bool
+    refusals: tuple[str, ...]
+
+    @property
+    def candidates(self) -> tuple[Candidate, ...]:
+        return candidates_of(self.trials)
+
+
+def _at_once(number: float) -> int:
+    """How many trials are under way with trial `number`.
+
+    The study is told of the oldest only when no more may be asked, however early that one ended.
+    That is why the cores and their timing change nothing.
+    """
+    return max(_LEAST_AT_ONCE, int(number * _AT_ONCE_SHARE))
+
+
+def search(
+    problem: Problem,
+    budget: Budget = Budget(),
+    *,
+    seed: int = 0,
+    evaluator: Evaluator | None = None,
+    study: optuna.Study | None = None,
+    on_trial: Callable[[Sequence[Trial]], None] = lambda trials: None,
+) -> SearchOutcome:
+    """Go on from the trials of `study`, and add to it. The seed alone decides what is tried."""
+    codec, estimator = Codec(problem, valid_space(problem)), Estimator(problem)
+    study = study or optuna.create_study()
+    study.sampler = sampler = GuidedSampler(problem, codec, estimator, seed)
+    trials, unfinished = codec.finished(study), deque(interrupted(study))
+    simulated = {t.fingerprint: t.predicted for t in trials if t.predicted}
+    most = _SPARE_TRIALS + (1 + _SPARE_SHARE) * budget.simulations
+    cores = min(budget.cores, _at_once(min(most, 1e6)))
+    asked: deque[optuna.Trial] = deque()
+
+    def has_more(number: int) -> bool:
+        each = _WORK_PER_CHUNK * len(problem.model.chunks)
+        work = sum(each + trial.entries for trial in trials) * number / (len(trials) or 1)
+        spent = simulated and number >= _LEAST_TRIALS + budget.places and work > budget.work
+        return not spent and len(asked) < _at_once(number) and bool(sampler.next_point(study))
+
+    with contextlib.closing(
+        TrialPool(problem, evaluator or Evaluator(problem), cores, simulated)
+    ) as pool:
+        while (seconds := budget.deadline - time.monotonic() if simulated else math.inf) > 0:
+            number = len(trials) + len(asked)
+            left = min(budget.simulations - len(simulated) - len(asked), most - number)
+            pool.expect(left, budget.deadline - time.monotonic())
+            if left > 0 and (unfinished or has_more(number)):
+                asked.append(unfinished.popleft() if unfinished else study.ask())
+                ended = trials[: max(number + 1 - _at_once(number), 0)]
+                bar = Bar.after(ended, max(budget.places, _LEAST_PLACES))
+                pool.submit(estimator.strategy(codec.suggested(asked[-1])), bar)
+                continue
+            if not asked or not (found := pool.collect(None if seconds == math.inf else seconds)):
+                break
+            if found.predicted and found.fingerprint in simulated:
+                found = replace(found, outcome="repeat", predicted=simulated[found.fingerprint])
+            elif found.predicted:
+                simulated[found.fingerprint] = found.predicted
+            oldest = asked.popleft()
+            tell(oldest, estimator.strategy(codec.suggested(oldest)), found)
+            trials = codec.finished(study)
+            on_trial(trials)
+    reasons = [t.reason for t in trials if t.outcome == "refused"]
+    refusals = tuple(dict.fromkeys([*estimator.prober.refusals.values(), *reasons]))
+    if any(trial.peak_memory_bytes for trial in trials):
+        return SearchOutcome(tuple(trials), sampler.exhausted, refusals)
+    if trials and not refusals:
+        first = trials[0].reason
+        raise PlanError(f"No strategy passed the verifier. The first was {first}")
+    raise InputError(" ".join(["No strategy in the search space compiles.", *refusals[:1]]))

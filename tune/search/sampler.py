@@ -1,0 +1,210 @@
+"""The study's sampler. What it proposes depends on the seed and on the study's trials alone."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler, RandomSampler, TPESampler
+from optuna.trial import FrozenTrial, TrialState
+
+from tune.estimates.estimator import PIPELINE_DECISIONS, Estimator
+from tune.search.starts import Starts
+from tune.search.study import Codec
+from tune.search.surrogate import Surrogate
+from tune.search.trials import Trial
+from tune.space.neighbours import Neighbours, layout_of
+from tune.space.points import Point, distinct, key_of
+from tune.space.problem import Problem
+from tune.space.staging import lighter
+
+# The first turns go to different layouts. Then a round repeats.
+_OPENING = ("best", "layout", "layout", "outline", "layout", "best", "outline", "best", "layout")
+_ROUND = ("best", "bold", "outline", "best", "lean", "bold", "layout", "best", "sampled", "lean")
+# How many deviations better than expected a point is hoped to be.
+_HOPE = {"best": 0.7, "bold": 2.0}
+# The limits of the "lean" turns, as shares of the way from the leanest strategy up to the best.
+_LEAN_SHARES = (0.5, 0.2, 0.75, 0.05, 0.35, 0.9, 0.62, 0.12)
+# An even chance of not fitting weighs like a step that is longer by 0.7 times this share.
+_MISFIT = 0.03
+# Among strategies that are about as fast, those that are far cheaper to simulate go first.
+_ENTRIES_PER_PERCENT = 100_000
+# A turn looks at only so many neighbours of the best trials, since each needs a probe.
+_PROBED_NEIGHBOURS, _UNPROBED_NEIGHBOURS = 3, 60
+_CLIMBS, _LEANEST = 2, 4
+
+
+class GuidedSampler(BaseSampler):
+    """Proposes whole strategies: those that the estimates, corrected by the trials, favour."""
+
+    def __init__(self, problem: Problem, codec: Codec, estimator: Estimator, seed: int) -> None:
+        self._problem, self._codec, self._estimator, self._seed = problem, codec, estimator, seed
+        self._limit, self._space = problem.cluster.usable_memory_bytes, codec.space
+        self._neighbours = Neighbours(self._space)
+        self._starts = Starts(problem, self._neighbours, estimator)
+        self._proposals: dict[tuple[int, int], Point | None] = {}
+        self.exhausted = False
+
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        return self._codec.distributions
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        point = self.next_point(study, trial.number)
+        return self._codec.params(point) if point else {}
+
+    def sample_independent(
+        self, study: optuna.Study, trial: FrozenTrial, name: str, distribution: BaseDistribution
+    ) -> Any:
+        """For a parameter that is no part of a strategy, or once no strategy is left."""
+        sampler = RandomSampler(self._seed_of(trial.number))
+        return sampler.sample_independent(study, trial, name, distribution)
+
+    def next_point(self, study: optuna.Study, before: float = math.inf) -> Point | None:
+        """What follows the trials numbered below `before`. It is None if every strategy has been
+        tried or ruled out, or if none will fit, and then the study should not be asked."""
+        trials = self._codec.finished(study)
+        running = study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
+        pending = [self._codec.point(one.params) for one in running if one.number < before]
+        if (state := (len(trials), len(pending))) not in self._proposals:
+            self._proposals[state] = self._propose(study, trials, pending)
+        return self._proposals[state]
+
+    def _propose(
+        self, study: optuna.Study, trials: Sequence[Trial], pending: Sequence[Point]
+    ) -> Point | None:
+        seen = {key_of(point) for point in (*pending, *(trial.point for trial in trials))}
+        number = len(seen)
+        if not seen and (plain := self._starts.plain()) and self._might_fit(plain):
+            return plain
+        surrogate = Surrogate(self._space, self._estimator, trials, pending)
+        if not any(trial.predicted for trial in trials) and not self._hopeful(surrogate, seen):
+            # A few of the leanest strategies show by how much nothing fits.
+            return next((point for point in self._lean if key_of(point) not in seen), None)
+        kind = _OPENING[number] if number < len(_OPENING) else _ROUND[number % len(_ROUND)]
+        if kind == "sampled" and trials:
+            tpe = TPESampler(seed=self._seed_of(number), n_startup_trials=1, constant_liar=False)
+            params = tpe.sample_relative(study, study.trials[-1], self._codec.distributions)
+            point = self._space.nearest(self._codec.point(params))
+            if point and key_of(point) not in seen and self._worth_a_trial(point):
+                return point
+        for attempt in dict.fromkeys((kind, "bold")):
+            is_new = self._novelty(attempt, trials, pending, seen)
+            if point := self._best(attempt, trials, number, surrogate, is_new):
+                return point
+        unseen = (point for point in self._space.points() if key_of(point) not in seen)
+        point = next(filter(self._worth_a_trial, unseen), None)
+        self.exhausted = point is None and not pending
+        return point
+
+    def _best(
+        self,
+        kind: str,
+        trials: Sequence[Trial],
+        number: int,
+        surrogate: Surrogate,
+        is_new: Callable[[Point], bool],
+    ) -> Point | None:
+        """The most promising new point among the starts and around the best trial, or a few
+        changes of its pipeline further on."""
+        draws = np.random.default_rng(self._seed_of(number))
+        most_full = self._lean_limit(trials, number) if kind == "lean" else 0.0
+
+        def best_first(points: list[Point]) -> list[Point]:
+            belief = surrogate.believe(points)
+            hope = _HOPE.get(kind, 1.0) * draws.uniform(0.75, 1.25, len(points))
+            misfit = np.logaddexp(0, 1.7 * (belief.fullness - most_full) / belief.fullness_error)
+            entries = np.array([e.entries if e else 0 for e in map(self._estimator, points)])
+            scores = belief.seconds - hope * belief.seconds_error + _MISFIT * misfit
+            # Rounding keeps the order from depending on how a machine sums.
+            scores = (scores + entries / (100 * _ENTRIES_PER_PERCENT)).round(6)
+            return [points[at] for at in np.argsort(scores, kind="stable")]
+
+        def shuffled(points: list[Point]) -> list[Point]:
+            return [points[at] for at in draws.permutation(len(points))]
+
+        centres = best_first([trial.point for trial in trials if trial.predicted] or self._fast)
+        near = (n for centre in centres for n in shuffled(self._neighbours.of(centre)) if is_new(n))
+        most = _PROBED_NEIGHBOURS if self._estimator.informed else _UNPROBED_NEIGHBOURS
+        pool = [
+            *self._fast,
+            *(self._lean if kind == "lean" or not any(t.predicted for t in trials) else ()),
+            *itertools.islice(filter(self._worth_a_trial, near), most),
+            *(n for centre in centres[:1] for n in self._neighbours.of(centre, PIPELINE_DECISIONS)),
+        ]
+        best: list[Point] = []
+        for _ in range(_CLIMBS + 1):
+            new = [point for point in distinct(pool) if is_new(point)]
+            best = best_first([*filter(self._worth_a_trial, new)])[:1]
+            pool = [*best, *(n for at in best for n in self._neighbours.of(at, PIPELINE_DECISIONS))]
+        return best[0] if best else None
+
+    def _novelty(
+        self,
+        kind: str,
+        trials: Sequence[Trial],
+        pending: Sequence[Point],
+        seen: set[tuple[Hashable, ...]],
+    ) -> Callable[[Point], bool]:
+        """A "layout" or "outline" turn must propose one that has not been tried."""
+        if kind not in ("layout", "outline"):
+            return lambda point: key_of(point) not in seen
+        timed = sorted((t for t in trials if t.predicted), key=lambda trial: trial.seconds)
+        tried = [*(trial.point for trial in timed), *pending]
+        if kind == "layout" and len(seen) >= len(_OPENING):
+            tried = tried[:1]
+        major = [decision.name for decision in self._space.open_decisions if decision.major]
+        mark = layout_of if kind == "layout" else lambda point: tuple(map(point.get, major))
+        taken = set(map(mark, tried))
+        return lambda point: mark(point) not in taken and key_of(point) not in seen
+
+    def _lean_limit(self, trials: Sequence[Trial], number: int) -> float:
+        best = min(trials, key=lambda trial: trial.seconds, default=None)
+        least = self._estimator(self._lean[0]) if self._lean else None
+        if not (best and best.predicted and least):
+            return 0.0
+        share = _LEAN_SHARES[number * 2 // len(_ROUND) % len(_LEAN_SHARES)]
+        high = math.exp(best.fullness)
+        low = min(math.exp(least.fullness), 0.8 * high) if self._estimator.informed else 0.8 * high
+        return math.log(low + share * (high - low))
+
+    @functools.cached_property
+    def _fast(self) -> list[Point]:
+        return self._starts.fast()
+
+    @functools.cached_property
+    def _lean(self) -> list[Point]:
+        return self._starts.lean()[:_LEANEST]
+
+    def _might_fit(self, point: Point) -> bool:
+        estimate = self._estimator(point)
+        return bool(estimate and estimate.least_bytes <= self._limit)
+
+    def _worth_a_trial(self, point: Point) -> bool:
+        """To recompute only costs time, but noise in timed kernels can make it look like a gain."""
+        mode = point.get("recompute", "none")
+        if self._problem.measured and "recompute" not in self._problem.given and mode != "none":
+            less = self._estimator({**point, "recompute": lighter(str(mode)), "recomputed": 1.0})
+            if less and less.peak_memory_bytes < 0.5 * self._limit:
+                return False
+        return self._might_fit(point)
+
+    def _hopeful(self, surrogate: Surrogate, seen: set[tuple[Hashable, ...]]) -> bool:
+        """Whether any start, or any of the leanest points, may yet fit."""
+
+        def may_fit(points: list[Point]) -> bool:
+            points = [p for p in points if key_of(p) not in seen and self._might_fit(p)]
+            belief = surrogate.believe(points)
+            return bool((belief.fullness <= 2 * belief.fullness_error).any())
+
+        return may_fit(self._fast) or may_fit(self._lean)
+
+    def _seed_of(self, number: int) -> int:
+        return (self._seed * 1_000_003 + number) % 2**32

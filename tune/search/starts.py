@@ -1,0 +1,138 @@
+"""Where a search begins: what an expert would try, improved as far as the estimates can tell."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from piper.ir.mesh import DEGREES
+from tune.estimates.estimator import PIPELINE_DECISIONS, Estimator
+from tune.space.neighbours import Neighbours, layout_of
+from tune.space.points import Point, distinct
+from tune.space.problem import Problem
+
+# Microbatches of about so many tokens keep a device busy.
+_TOKENS_ON_GPU, _TOKENS_ON_CPU = 4096, 512
+# So many layouts are drawn, and then the neighbours of the best few are tried until none is new.
+_DRAWN_LAYOUTS, _FOLLOWED_LAYOUTS = 12, 3
+# In so many of the best layouts, the pipeline is improved; all that is major; and all the rest.
+_IMPROVED = (10, 4, 2)
+_SWEEPS, _LEAST_GAIN = 3, 0.002
+
+
+class Starts:
+    def __init__(self, problem: Problem, neighbours: Neighbours, estimator: Estimator) -> None:
+        self._problem, self._neighbours, self._estimator = problem, neighbours, estimator
+        self._space = space = neighbours.space
+        samples = space.decisions.get("samples")
+        self._sizes: Sequence[Any] = samples.choices if samples else [None]
+        self._layouts = [*space.points(depth=len(DEGREES))]
+        self._within_layout = [name for name in space.decisions if name not in DEGREES]
+
+    def plain(self) -> Point | None:
+        """Plain data parallelism, or what is nearest to it."""
+        return self._space.nearest({**dict.fromkeys(DEGREES, 1), "samples": self._sizes[-1]})
+
+    def fast(self) -> list[Point]:
+        """In the likeliest layouts, the usual recipe and each step that improves on it."""
+        if not self._estimator.informed:
+            wishes = [{"samples": size} for size in self._sizes]
+            return distinct(map(self._space.nearest, [*wishes, *self._layouts]))
+        paths = self._by_layout(lambda layout: [*self._until_it_fits(layout)], self._doubt)
+        major = [name for name in self._within_layout if self._space.decisions[name].major]
+        scopes = (PIPELINE_DECISIONS, [*major, "recomputed"], self._within_layout)
+        for count, names in zip(_IMPROVED, scopes, strict=True):
+            for path in paths[:count]:
+                path[:0] = self._descent(path[0], names, self._doubt)
+            paths.sort(key=lambda path: self._doubt(path[0]))
+        return distinct(point for path in paths for point in path)
+
+    def lean(self) -> list[Point]:
+        """Everything sharded and recomputed, from the most memory to spare down."""
+
+        def leanest(layout: Point) -> list[Point]:
+            *_, wish = self._recipes(layout)
+            return [*filter(None, [self._granted(layout, {**wish, "prefetch": 0})])]
+
+        if not self._estimator.informed:
+            return distinct([self._space.nearest({})])
+        points = [path[0] for path in self._by_layout(leanest, self._fullness)]
+        leaner = self._descent(points[0], self._within_layout, self._fullness) if points else []
+        return [*leaner, *points]
+
+    def _by_layout(
+        self, points_in: Callable[[Point], list[Point]], cost: Callable[[Point], float]
+    ) -> list[list[Point]]:
+        """The points of each layout that was tried. Both come with the least cost first."""
+        untried = {layout_of(layout): layout for layout in self._layouts}
+        paths: list[list[Point]] = []
+        todo = random.Random(0).sample([*untried], min(_DRAWN_LAYOUTS, len(untried)))
+        while todo:
+            found = (sorted(points_in(untried.pop(key)), key=cost) for key in todo)
+            paths = sorted([*paths, *filter(None, found)], key=lambda path: cost(path[0]))
+            best = (path[0] for path in paths[:_FOLLOWED_LAYOUTS])
+            near = {layout_of(n) for point in best for n in self._neighbours.of(point, DEGREES)}
+            todo = [key for key in untried if key in near or not paths]
+        return paths
+
+    def _until_it_fits(self, layout: Point) -> Iterator[Point]:
+        for wish in self._recipes(layout):
+            if (point := self._granted(layout, wish)) and (estimate := self._estimator(point)):
+                yield point
+                if estimate.fullness <= 0:
+                    return
+
+    def _granted(self, layout: Point, wish: Point) -> Point | None:
+        """The point nearest to `wish` that compiles, or else a plainer one."""
+        wishes = (wish, {**wish, "sequence_parallel": False}, {"samples": self._sizes[-1]})
+        points = (self._space.nearest({**wish, **layout}) for wish in wishes)
+        within = (point for point in points if point and layout_of(point) == layout_of(layout))
+        return next(filter(self._estimator, within), None)
+
+    def _recipes(self, layout: Any) -> Iterator[Point]:
+        """From the fastest as a rule to the leanest."""
+        problem, sizes, on_gpu = self._problem, self._sizes, not self._problem.on_cpu
+        pp, share = layout.get("pp", 1), problem.global_batch // layout.get("dp", 1)
+        most = share if pp == 1 else share // (4 * pp)
+        if problem.tokens_per_sample:
+            tokens = _TOKENS_ON_GPU * layout.get("tp", 1) ** 0.5 if on_gpu else _TOKENS_ON_CPU
+            most = min(most, tokens // problem.tokens_per_sample)
+        wish = {
+            # On GPUs ZeRO-1 costs nothing and divides the optimizer's time; Gloo's scatter is slow.
+            "zero": int(on_gpu),
+            "sequence_parallel": on_gpu,
+            "streams.tp": "tp_stream" if on_gpu else None,
+            "samples": max((size for size in sizes if size and size <= most), default=sizes[0]),
+            "schedule": "interleaved_1f1b",
+        }
+        lean = {**wish, "zero": 1, "sequence_parallel": True, "samples": sizes[0]}
+        yield from (wish, lean, {**lean, "recompute": "selective"})
+        if pp == 1:
+            yield from ({**lean, "zero": 3}, {**lean, "zero": 3, "recompute": "selective"})
+        yield {**lean, "recompute": "full"}
+        yield {**lean, "recompute": "full", "schedule": "1f1b", "zero": 3}
+
+    def _descent(
+        self, start: Point, names: Sequence[str], cost: Callable[[Point], float]
+    ) -> list[Point]:
+        """Improve one decision at a time. The last step comes first."""
+        path, unchanged = [start], 0
+        for name in [*names] * _SWEEPS:
+            step = min(self._neighbours.of(path[-1], [name]), key=cost, default=start)
+            if cost(step) < cost(path[-1]) - _LEAST_GAIN:
+                path.append(step)
+                unchanged = 0
+            elif (unchanged := unchanged + 1) == len(names):
+                break
+        return path[:0:-1]
+
+    def _doubt(self, point: Point) -> float:
+        """The logarithm of the step's time, and a penalty if the point should not fit."""
+        estimate, excess = self._estimator(point), self._fullness(point)
+        if estimate is None:
+            return math.inf
+        return math.log(estimate.step_seconds) + (0.02 + 2 * excess if excess > 0 else 0)
+
+    def _fullness(self, point: Point) -> float:
+        estimate = self._estimator(point)
+        return estimate.fullness if estimate else math.inf

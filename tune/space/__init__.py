@@ -1,0 +1,1 @@
+"""The strategies that a job leaves open, as points of a search space."""

@@ -1,0 +1,219 @@
+"""The space of strategies, built from the declarations of `Strategy`'s fields.
+
+A field that declares its choices is searched with no code here. The rules below are for the fields
+whose valid values depend on the model, the batch or the cluster.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from piper.directives.files import read_directives
+from piper.ir.instructions import COMPUTE_STREAM, Communication
+from piper.ir.mesh import AXES, Mesh, divisors
+from piper.schedules.strategy import Strategy
+from piper.schedules.streams import STREAM_USES
+from sim.planning import compile_for_cluster
+from tune.space.layouts import layouts, microbatch_sizes
+from tune.space.points import Decision, Space
+from tune.space.problem import Problem
+from tune.space.staging import AUTO, BALANCED, STREAM_PREFIX, homes_of, lone_stages
+
+_RECOMPUTED_SHARES = tuple(eighths / 8 for eighths in range(8, 0, -1))
+
+
+def strategy_space(problem: Problem) -> Space:
+    """Every strategy that the user's choices leave open, each in one canonical form."""
+    from_file = "directives" in problem.given
+    ruled = _left_by_file(problem) if from_file else [*_degrees(problem), *_pipeline(problem)]
+    decisions = {decision.name: decision for decision in ruled}
+    for name, declared in Strategy.declarations().items():
+        if name in decisions or (name == "microbatches" and "samples" in decisions):
+            continue
+        if from_file or not declared.choices:
+            given = problem.given.get(name)
+            decisions |= {name: _always(name, given)} if given else {}
+        else:
+            decisions[name] = _RULES.get(name, _declared)(problem, name)
+    return Space([*decisions.values(), *(() if from_file else _streams(problem))])
+
+
+def _always(name: str, choices: tuple[Hashable, ...]) -> Decision:
+    """A decision that the earlier ones do not narrow."""
+    return Decision(name, choices, lambda at: choices)
+
+
+def _declared(
+    problem: Problem,
+    name: str,
+    free: Sequence[Hashable] = (),
+    valid: Callable[[Any, Any], bool] = lambda at, value: True,
+) -> Decision:
+    """Among the user's choices, or else `free`, or else the declared ones. Where the field has no
+    effect, the first is taken."""
+    declared = Strategy.declarations()[name]
+    choices: tuple[Any, ...] = problem.given.get(name) or tuple(free) or declared.choices
+    if declared.ordered and all(isinstance(choice, int | float) for choice in choices):
+        choices = tuple(sorted(choices)) if name in problem.given else choices
+
+    def options(at: Any) -> list[Hashable]:
+        found = (choice for choice in choices if valid(at, choice))
+        return list(found if declared.matters(problem.fields(at)) else itertools.islice(found, 1))
+
+    return Decision(name, choices, options, declared.ordered, declared.major)
+
+
+def _degrees(problem: Problem) -> Iterator[Decision]:
+    """`dp` comes after the other axes, and takes the devices that they leave."""
+    meshes, names = layouts(problem), sorted(AXES, key="dp".__eq__)
+    for count, name in enumerate(names):
+        begun = {tuple(mesh[axis] for axis in names[: count + 1]) for mesh in meshes}
+
+        def continues(at: Any, n: int, begun: Any = begun, before: Any = names[:count]) -> bool:
+            return (*map(at.get, before), n) in begun
+
+        yield _declared(problem, name, sorted({mesh[name] for mesh in meshes}), continues)
+    experts = divisors(problem.experts)
+    yield _declared(problem, "ep", experts, lambda at, n: Mesh.of({**at, "ep": n}).holds_experts)
+
+
+def _pipeline(problem: Problem) -> Iterator[Decision]:
+    given = problem.given
+    # The user's own cuts may give the embedding and the head a stage each.
+    most_stages = problem.model.layers + 2 * ("stage_layers" in given)
+
+    def stages(at: Any) -> int:
+        return len(homes_of(at["schedule"], at["pp"], at["virtual_stages"]))
+
+    def virtual_is_valid(at: Any, count: int | None) -> bool:
+        schedule = at["schedule"]
+        if schedule == "interleaved_1f1b" and count in (None, 1):
+            return False
+        if "virtual_stages" not in given:
+            if schedule == AUTO:  # given no number, it would try them all in one trial
+                if count not in (1, 2, 4):
+                    return False
+            elif count == 1 or (count and schedule not in ("interleaved_1f1b", "gpipe")):
+                return False
+        return 0 < len(homes_of(schedule, at["pp"], count)) <= most_stages
+
+    def family_is_valid(at: Any, schedule: str) -> bool:
+        capped = "in_flight" in given and "schedule" not in given
+        at = {**at, "schedule": schedule}
+        return (schedule == AUTO or not capped) and any(
+            virtual_is_valid(at, count) for count in virtual.choices
+        )
+
+    def cuts_match(at: Any, layers: Any) -> bool:
+        if layers == BALANCED:
+            return at["pp"] > 1
+        if layers is None:
+            return at["schedule"] != AUTO or at["pp"] == 1
+        return len(layers) == stages(at)
+
+    def modes_match(at: Any, modes: str | tuple[str, ...]) -> bool:
+        return isinstance(modes, str) or len(modes) in (stages(at), at["pp"])
+
+    def shares(at: Any) -> list[Hashable]:
+        """The shares of the stages that may recompute so much, while the rest do one mode less."""
+        if "recompute" in given or at["recompute"] == "none":
+            return [1.0]
+        count = max(stages(at), lone_stages(problem, at))
+        return _first_of_each(_RECOMPUTED_SHARES, lambda share: math.ceil(share * count))
+
+    virtual: Any = _declared(problem, "virtual_stages", valid=virtual_is_valid)
+    yield _samples(problem, "dp", {mesh["dp"] for mesh in layouts(problem)})
+    yield _declared(problem, "schedule", valid=family_is_valid)
+    yield virtual
+    yield _declared(problem, "stage_layers", (BALANCED, None), cuts_match)
+    yield _declared(problem, "recompute", valid=modes_match)
+    yield Decision(
+        "recomputed", (1.0,) if "recompute" in given else _RECOMPUTED_SHARES, shares, True
+    )
+    if caps := given.get("in_flight"):
+        yield Decision(
+            "in_flight", (None, *caps), lambda at: caps if at["schedule"] == AUTO else [None]
+        )
+
+
+def _samples(problem: Problem, replicas_name: str, replicas: set[int]) -> Decision:
+    sizes: Any = {count: microbatch_sizes(problem, count) for count in replicas}
+    choices = tuple(sorted({size for some in sizes.values() for size in some}))
+    return Decision("samples", choices, lambda at: sizes[at[replicas_name]], True, True)
+
+
+def _reshard(problem: Problem, name: str) -> Decision:
+    """Below ZeRO-3 only gradients are freed, and they stay for a microbatch at least."""
+    repeated = "microbatch" if "pass" in problem.given.get(name, ["pass"]) else None
+    return _declared(problem, name, valid=lambda at, when: at["zero"] == 3 or when != repeated)
+
+
+def _mesh_order(problem: Problem, name: str) -> Decision:
+    """Orders differ only where links do, and only in the axes that have several devices."""
+    decision, cluster = _declared(problem, name), problem.cluster
+    shared = 1 < cluster.profile.network.intra_node.devices_per_link < problem.devices
+    uneven = shared or problem.devices > cluster.devices_per_node
+
+    def options(at: Any) -> list[Hashable]:
+        wide = {axis for axis in AXES if uneven and at[axis] > 1}
+        return _first_of_each(decision.choices, lambda order: (*filter(wide.__contains__, order),))
+
+    return replace(decision, options=options)
+
+
+def _buckets(problem: Problem, name: str) -> Decision:
+    """Of the sizes that hold the whole model, the least stands for all."""
+    sources = problem.model.sources
+    model_mib = sum(sources[key].spec.nbytes() for key in problem.parameters) / 2**20
+    # Far smaller buckets than a layer make a great many collectives, each mostly latency.
+    least_mib = model_mib / problem.model.layers / 32
+    sizes: Any = Strategy.declarations()[name].choices
+    return _declared(problem, name, [n for n in sizes if not n or least_mib <= n < 4 * model_mib])
+
+
+_RULES: dict[str, Callable[[Problem, str], Decision]] = {
+    "reshard": _reshard,
+    "mesh_order": _mesh_order,
+    "bucket_mib": _buckets,
+}
+
+
+def _streams(problem: Problem) -> Iterator[Decision]:
+    """The user's choices are whole tables. Without any, each kind of communication is decided."""
+    for purpose, use in () if "streams" in problem.given else STREAM_USES.items():
+
+        def options(at: Any, use: Any = use) -> Sequence[Hashable]:
+            return (None, *use.others) if use.matters(problem.fields(at)) else (None,)
+
+        yield Decision(STREAM_PREFIX + purpose, (None, *use.others), options)
+
+
+def _left_by_file(problem: Problem) -> Iterator[Decision]:
+    """Compile the user's file as it stands, which shows its faults and what it leaves open."""
+    firsts: dict[str, Any] = {name: values[0] for name, values in problem.given.items()}
+    firsts["streams"] = dict(firsts.get("streams", ()))
+    splits = any(entry.raw["op"] == "split" for entry in read_directives(firsts["directives"]))
+    if not splits and len(problem.given.get("microbatches", ())) > 1:
+        del firsts["microbatches"]
+    program = compile_for_cluster(problem.subject, Strategy(**firsts), problem.cluster, quick=True)
+    instructions = (instruction for plan in program.plans for instruction, _ in plan.flat())
+    purposes = {one.purpose for one in instructions if isinstance(one, Communication)}
+    if not splits:
+        yield _always("replicas", (program.replicas,))
+        yield _samples(problem, "replicas", {program.replicas})
+    buckets = _buckets(problem, "bucket_mib")
+    sizes = buckets.choices if "reduce" in purposes else buckets.choices[:1]
+    yield replace(buckets, options=lambda at: sizes)
+    for purpose, use in () if "streams" in problem.given else STREAM_USES.items():
+        if purpose in purposes:  # None keeps the file's stream, whichever that is
+            choices = dict.fromkeys((None, *use.others, use.default, COMPUTE_STREAM))
+            yield _always(STREAM_PREFIX + purpose, tuple(choices))
+
+
+def _first_of_each(choices: Sequence[Any], meaning: Callable[[Any], Hashable]) -> list[Hashable]:
+    firsts: dict[Hashable, Hashable] = {}
+    for choice in choices:
+        firsts.setdefault(meaning(choice), choice)
+    return list(firsts.values())

@@ -1,0 +1,52 @@
+"""Saying why a search has no answer, or leaves some of the user's choices out."""
+
+from collections.abc import Iterator
+
+from piper.errors import InputError
+from piper.ir.mesh import DEGREES
+from sim.planning import compile_for_cluster
+from tune.space.decisions import strategy_space
+from tune.space.points import Space
+from tune.space.problem import Problem
+from tune.space.staging import Staging
+
+
+def valid_space(problem: Problem) -> Space:
+    """The problem's space, unless the user's choices leave nothing in it."""
+    space = strategy_space(problem)
+    if space.nearest({}) is None:
+        raise _explain_empty(problem, space)
+    return space
+
+
+def _explain_empty(problem: Problem, space: Space) -> InputError:
+    """Take the user's choice at the first decision with no option, and let the compiler object."""
+    names = [*space.decisions]
+    depth = next(d for d in range(len(names)) if not any(space.points(depth=d + 1)))
+    wanted = {name: problem.given[name][0] for name in names[depth:] if name in problem.given}
+    point, name = {**next(space.points(depth=depth)), **wanted}, names[depth]
+    try:
+        strategy = Staging(problem).strategy(point, None)
+        compile_for_cluster(problem.subject, strategy, problem.untimed_cluster, quick=True)
+    except InputError as error:
+        return InputError(f"No strategy in the search space compiles. {error}")
+    if name == "schedule":
+        return InputError(
+            "interleaved_1f1b needs virtual_stages of 2 or more. Raise it, or take 1f1b."
+        )
+    return InputError(f"No value of {name} agrees with the other fields. Leave some of them out.")
+
+
+def unusable_choices(problem: Problem) -> Iterator[str]:
+    """A note for each listed degree or count that no valid strategy has."""
+    if "directives" in problem.given:
+        return
+    # The decisions that follow the degrees begin with the size of a microbatch.
+    begun = [*map(problem.fields, strategy_space(problem).points(depth=len(DEGREES) + 1))]
+    for name in (*DEGREES, "microbatches"):
+        values = {fields[name] for fields in begun}
+        if left := [str(value) for value in problem.given.get(name, ()) if value not in values]:
+            yield (
+                f"Left out {name} = {', '.join(left)}, which cannot divide {problem.devices} "
+                f"devices, {problem.model.layers} layers and a batch of {problem.global_batch}."
+            )

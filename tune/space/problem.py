@@ -1,0 +1,106 @@
+"""What there is to tune: a model, a cluster, and what the user has decided already."""
+
+import copy
+import functools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from piper.capture.subject import Subject
+from piper.errors import InputError
+from piper.ir.analysis.memory import ADAM_STATES
+from piper.ir.model import Model
+from piper.schedules.strategy import Strategy
+from profiles import Cluster
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """`fixed` and `listed` hold fields of `Strategy`, with one value and with several.
+
+    If the profile is `measured` on demand, each new shape of a kernel costs real time.
+    """
+
+    subject: Subject
+    cluster: Cluster
+    devices: int
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    listed: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    tokens_per_sample: int | None = None
+    optimizer_states: int = ADAM_STATES
+    measured: bool = False
+
+    @property
+    def model(self) -> Model:
+        return self.subject.model
+
+    @property
+    def global_batch(self) -> int:
+        return self.subject.form.samples
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.cluster.profile.device.kind == "cpu"
+
+    @functools.cached_property
+    def untimed_cluster(self) -> Cluster:
+        """The cluster without the kernel times that a search adds, so that those of an earlier
+        search change neither what this one tries nor how `auto` orders it."""
+        if not self.measured:
+            return self.cluster
+        cluster, profile = copy.copy(self.cluster), self.cluster.profile
+        tables = profile.tables.model_copy(update={"kernels": {}})
+        cluster.profile = profile.model_copy(update={"tables": tables})
+        return cluster
+
+    def fields(self, point: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The fields of `Strategy`, as far as a point has decided them."""
+        fields = {**self._defaults, **point}
+        if "samples" in point:
+            replicas = point.get("replicas", fields["dp"])
+            fields["microbatches"] = self.global_batch // (replicas * point["samples"])
+        return fields
+
+    @functools.cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return dict(Strategy())
+
+    @functools.cached_property
+    def given(self) -> dict[str, tuple[Hashable, ...]]:
+        """The choices of each field that the user fixed or listed, checked and hashable."""
+        given = {**self.listed, **{name: [value] for name, value in self.fixed.items()}}
+        if "directives" in self.listed:
+            raise InputError(
+                "[search] cannot list directive files. Name one in [strategy], and tune each."
+            )
+        return {name: _checked(name, values) for name, values in given.items()}
+
+    @functools.cached_property
+    def parameters(self) -> frozenset[str]:
+        """The parameters that the model reads."""
+        read = {name for chunk in self.model.chunks for name in chunk.inputs}
+        sources = self.model.sources
+        return frozenset(
+            name for name in read & sources.keys() if sources[name].kind == "parameter"
+        )
+
+    @property
+    def experts(self) -> int:
+        """What `ep` must divide: experts lie along the first dimension of their weights."""
+        routed = {n for c in self.model.chunks if c.tag("EP") is not None for n in c.inputs}
+        shapes = [self.model.sources[name].spec.sizes() for name in routed & self.parameters]
+        return math.gcd(*(shape[0] for shape in shapes if shape)) or 1
+
+
+def _checked(name: str, values: Sequence[Any]) -> tuple[Hashable, ...]:
+    if not values:
+        raise InputError(f"[search] {name} lists no choice. Give it one, or leave it out.")
+    checked = []
+    for value in values:
+        carved = name == "ep" and type(value) is int and value > 0
+        room: dict[str, Any] = {"dp": value} if carved else {}
+        room = {"schedule": "auto"} if name == "in_flight" else room
+        held = getattr(Strategy(**{name: value}, **room), name)
+        checked.append(tuple(sorted(held.items())) if isinstance(held, dict) else held)
+    return tuple(dict.fromkeys(checked))

@@ -1,0 +1,1 @@
+"""Running a search's best strategies on real devices."""
