@@ -12,9 +12,9 @@ _WIRE_SPEED = CollectiveCurve(origin=Origin(kind="assumed"), efficiency={2: 1.0}
 
 
 class Spread(NamedTuple):
-    """How the teams of a channel lie on the nodes.
+    """How the groups of a channel lie on the nodes.
 
-    A team has `ranks` members on `nodes` nodes, and at least `per_node` on each. `intra_sharers`
+    A group has `ranks` members on `nodes` nodes, and at least `per_node` on each. `intra_sharers`
     and `inter_sharers` are the most devices of the channel that send on one link of each kind.
     """
 
@@ -42,8 +42,8 @@ class TransferCost(NamedTuple):
         return self.latency_seconds + self.seconds
 
 
-def lone_team(cluster: Cluster, op: Operation, ranks: int, nodes: int = 1) -> Spread:
-    """One team on neighbouring devices, with as many on each node, as benchmarks run it."""
+def lone_group(cluster: Cluster, op: Operation, ranks: int, nodes: int = 1) -> Spread:
+    """One group on neighbouring devices, with as many on each node, as benchmarks run it."""
     per_node = max(1, ranks // nodes)
     senders = 1 if op == "p2p" else per_node
     intra = min(senders, cluster.profile.network.intra_node.devices_per_link)
@@ -52,15 +52,15 @@ def lone_team(cluster: Cluster, op: Operation, ranks: int, nodes: int = 1) -> Sp
 
 
 def transfer_cost(cluster: Cluster, op: Operation, nbytes: int, spread: Spread) -> TransferCost:
-    """The cost of `op` on `nbytes`, counted as nccl-tests does, when all teams run it at once."""
+    """The cost of `op` on `nbytes`, counted as nccl-tests does, when all groups run it at once."""
     if spread.ranks < 2:
         return TransferCost()
     cost = _from_curves(cluster, op, nbytes, spread)
     table = _nearest_table(cluster, op, spread)
     if table is None:
         return cost
-    # The curves carry the table's time over to another team size, or to more teams at once.
-    timed = lone_team(cluster, op, table.ranks, table.nodes)
+    # The curves carry the table's time over to another group size, or to more groups at once.
+    timed = lone_group(cluster, op, table.ranks, table.nodes)
     size = max(nbytes, 1)
     ratio = _from_curves(cluster, op, size, spread).total_seconds
     ratio /= _from_curves(cluster, op, size, timed).total_seconds

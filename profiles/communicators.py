@@ -46,11 +46,11 @@ def _most_bytes(program: Program, cluster: Cluster) -> int:
 
 
 def _near_peers(channel: Channel, devices_per_node: int) -> set[int]:
-    """The least and the greatest number of its team's members that share a device's node."""
+    """The least and the greatest number of its group's members that share a device's node."""
     nodes = np.asarray(channel.members) // devices_per_node
     if channel.size == 2:
         near = nodes[:, 0] == nodes[:, 1]
         return {int(near.min()), int(near.max())}
-    teams = np.arange(len(nodes))[:, None] * (nodes.max() + 1)
-    counts = np.unique(teams + nodes, return_counts=True)[1]
+    groups = np.arange(len(nodes))[:, None] * (nodes.max() + 1)
+    counts = np.unique(groups + nodes, return_counts=True)[1]
     return {int(counts.min()) - 1, int(counts.max()) - 1}

@@ -228,7 +228,7 @@ class Interference(Section):
 
 
 class CollectiveTable(Section):
-    """Timed `points`, each (bytes as nccl-tests counts them, seconds), of one team alone."""
+    """Timed `points`, each (bytes as nccl-tests counts them, seconds), of one group alone."""
 
     op: Operation
     ranks: Annotated[Count, Field(ge=2)]

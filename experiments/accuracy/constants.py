@@ -18,7 +18,7 @@ NAMES: tuple[Name, ...] = get_args(Name)
 
 _PURPOSES = ("tp", "ep", "pp", "reduce", "gather", "step")
 _WITHIN, _ACROSS = ([f"{p} {span}" for p in _PURPOSES] for span in ("within", "across"))
-_PRODUCTS = ("matmul", "grouped_matmul", "attention")
+_MATMULS = ("matmul", "grouped_matmul", "attention")
 _SCALES: dict[Name, Collection[str]] = {
     "matmul": ("matmul", "grouped_matmul"),
     "grouped_matmul": ("grouped_matmul",),
@@ -26,7 +26,7 @@ _SCALES: dict[Name, Collection[str]] = {
     "unfused_attention": ("scores",),
     "attention_a100": ("attention",),
     "attention_later": ("attention",),
-    "slowest_device": _PRODUCTS,
+    "slowest_device": _MATMULS,
     "optimizer": ("optimizer",),
     "host": ("forward", "backward"),
     "backward_host": ("backward",),

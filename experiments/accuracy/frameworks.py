@@ -32,7 +32,7 @@ class Framework:
     synchronous: bool = False
     """The host waits for the device before each pass of a microbatch."""
     fuses_accumulation: bool = True
-    """A weight gradient is added to its sum by the product that makes it."""
+    """A weight gradient is added to its sum by the matmul that makes it."""
     eager_loss: bool = False
     """Cross entropy is a series of element-wise kernels on fp32 logits."""
 

@@ -70,12 +70,12 @@ def _as_launched(
         else:
             yield work
     elif work.op == "piper.accumulate_mm":
-        product, adding = _product_then_sum(work, sums)
+        matmul, adding = _matmul_then_sum(work, sums)
         if framework.fuses_accumulation:
             written = work.dims[1] * work.dims[2] * work.dtype.itemsize
-            yield replace(product, bytes=product.bytes + adding.bytes - 2 * written)
+            yield replace(matmul, bytes=matmul.bytes + adding.bytes - 2 * written)
         else:
-            yield from (product, adding)
+            yield from (matmul, adding)
     elif work.op == "piper.accumulate" and before == "piper.grouped_mm_weight":
         numel = specs[op.reads[0]].numel()
         moved = 2 * sums.itemsize + (-2 if framework.fuses_accumulation else 2)
@@ -84,7 +84,7 @@ def _as_launched(
         yield work
 
 
-def _product_then_sum(work: Work, total: torch.dtype) -> tuple[Work, Work]:
+def _matmul_then_sum(work: Work, total: torch.dtype) -> tuple[Work, Work]:
     """A weight gradient that is written out, and then added to a sum of type `total`."""
     _, m, n, k = work.dims
     size = work.dtype.itemsize

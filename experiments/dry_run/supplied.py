@@ -63,18 +63,18 @@ def rows_by_rank(rows: int, ranks: int, load: float, step: int, key: object) -> 
 def _with_rows(owner: Interpreter, wait: ir.HostWait, bound: Bound) -> Bound:
     """All members draw the same sizes, so their sends and receives match."""
     slot, routing = owner._slot(wait.routing), wait.routing
-    team = wait.operation.channel.team_of(owner._state._rank)
-    position = team.index(owner._state._rank)
+    group = wait.operation.channel.group_of(owner._state._rank)
+    position = group.index(owner._state._rank)
 
     def run(frame: Frame) -> None:
         bound(frame)
         _, step, microbatch, _ = frame[interpreter._SEED]
         load, key = (
             float(os.environ.get(LOAD_VARIABLE, DEFAULT_EXPERT_LOAD)),
-            (routing.name, team, microbatch),
+            (routing.name, group, microbatch),
         )
-        sent = rows_by_rank(routing.even_rows, len(team), load, step, key)
-        frame[slot] = [sent, [sent[position]] * len(team)]
+        sent = rows_by_rank(routing.even_rows, len(group), load, step, key)
+        frame[slot] = [sent, [sent[position]] * len(group)]
 
     return run
 

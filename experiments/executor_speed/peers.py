@@ -114,10 +114,10 @@ def unload(_: Worker) -> None:
 
 
 @functools.cache
-def _mesh(device_type: str, teams: tuple[tuple[int, ...], ...]) -> DeviceMesh:
+def _mesh(device_type: str, groups: tuple[tuple[int, ...], ...]) -> DeviceMesh:
     backend = "nccl" if device_type == "cuda" else "gloo"
-    groups = {team: dist.new_group(list(team), backend=backend) for team in teams}
-    (group,) = (group for team, group in groups.items() if dist.get_rank() in team)
+    groups = {group: dist.new_group(list(group), backend=backend) for group in groups}
+    (group,) = (group for group, group in groups.items() if dist.get_rank() in group)
     return DeviceMesh.from_group(group, device_type)
 
 
@@ -190,7 +190,7 @@ def _next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
 def _pipeline(model: Transformer, tokens: Tensor, setup: Setup) -> _Peer:
     grid = torch.arange(dist.get_world_size()).view(-1, setup.replicas)
     across, within = (
-        _mesh(tokens.device.type, tuple(map(tuple, teams.tolist()))) for teams in (grid.T, grid)
+        _mesh(tokens.device.type, tuple(map(tuple, groups.tolist()))) for groups in (grid.T, grid)
     )
     rank, ranks, count = across.get_local_rank(), across.size(), len(setup.stage_layers)
     held = [rank, count - 1 - rank] if setup.case in _V_SHAPED else [*range(rank, count, ranks)]

@@ -22,7 +22,7 @@ from profiles import Profile, overlay
 from profiles.format import Figure, Origin, OriginKind
 from profiles.kernels import dimensions, op_seconds
 
-# In published runs, products take as long as their curve says on A100, and longer on later GPUs.
+# In published runs, matmuls take as long as their curve says on A100, and longer on later GPUs.
 SUSTAINED_SHARES = {"h100": 0.87, "h200": 0.87, "b200": 0.78}
 # The shortest attention kernels in aic's tables take this long.
 ATTENTION_FLOOR_SECONDS = 1.2e-5
@@ -58,7 +58,7 @@ def attention_samples(rows: pd.DataFrame, flash: bool = False) -> list[Sample]:
 
 
 def moe_samples(rows: pd.DataFrame) -> list[Sample]:
-    """A row times a gated expert layer: two grouped products, and moving rows around them."""
+    """A row times a gated expert layer: two grouped matmuls, and moving rows around them."""
     samples = []
     columns = ["tokens", "hidden", "ffn", "topk", "experts", "tp", "ep", "seconds"]
     for tokens, hidden, ffn, topk, experts, tp, ep, seconds in rows[columns].itertuples(
@@ -80,7 +80,7 @@ def op_times(profile: Profile, samples: Sequence[Sample]) -> list[float]:
 
 
 def fit_memory(profile: Profile, gemm: pd.DataFrame) -> Profile:
-    """A product with few rows only streams its weights. These exceed the L2 cache."""
+    """A matmul with few rows only streams its weights. These exceed the L2 cache."""
 
     def changed(values: Values) -> Profile:
         figures = {name: Figure.of(value, "fitted", "aic") for name, value in values.items()}
@@ -185,7 +185,7 @@ def fit_kernels(name: str, data: dict[str, pd.DataFrame]) -> Profile:
     if (balanced := moe[moe.routing == "balanced"]).empty:
         profile = overlay(profile, {"curves": {"grouped_matmul": borrowed(dense, "as matmul")}})
     else:
-        # The best rows beat every dense product, so the large-size rate is not theirs to set.
+        # The best rows beat every dense matmul, so the large-size rate is not theirs to set.
         start = {"floor_seconds": 1e-5, "startup_depth": 100}
         fixed = {"efficiency": dense.efficiency, "tile": 64}
         profile = fit_kernel(
@@ -195,7 +195,7 @@ def fit_kernels(name: str, data: dict[str, pd.DataFrame]) -> Profile:
 
 
 def in_training(profile: Profile) -> Profile:
-    """Add what the tables cannot show, since they time short bursts of well-aligned products."""
+    """Add what the tables cannot show, since they time short bursts of well-aligned matmuls."""
     device = {"unaligned_slowdown": Figure.of(3, "assumed")}
     if share := SUSTAINED_SHARES.get(profile.name):
         kind: OriginKind = "assumed" if profile.name == "h200" else "fitted"

@@ -7,7 +7,7 @@ import pandas as pd
 
 from experiments.fit_profiles.fitting import Sample, Values, borrowed, fit, ranges_of
 from profiles import Cluster, Profile, overlay
-from profiles.collectives import lone_team, transfer_cost
+from profiles.collectives import lone_group, transfer_cost
 from profiles.format import Origin
 
 OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "p2p")
@@ -33,7 +33,7 @@ def fit_collective(
     def predict(values: Values, cases: Sequence[Sample]) -> list[float]:
         cluster = Cluster(changed(values))
         return [
-            transfer_cost(cluster, op, size, lone_team(cluster, op, ranks, nodes)).total_seconds
+            transfer_cost(cluster, op, size, lone_group(cluster, op, ranks, nodes)).total_seconds
             for (size, ranks, nodes), _ in cases
         ]
 

@@ -165,7 +165,7 @@ def loss(bench: Bench, dtype: torch.dtype) -> Figures:
 
 
 def accumulation(bench: Bench, dtype: torch.dtype) -> Figures:
-    """A product is added to an fp32 sum that lies inside a flat buffer."""
+    """A matmul is added to an fp32 sum that lies inside a flat buffer."""
     flat, left, right = (
         torch.randn(4096),
         torch.randn(70, 48).to(dtype),

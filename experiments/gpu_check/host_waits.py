@@ -13,7 +13,7 @@ from piper.runtime.interpreter import Interpreter
 from piper.schedules.strategy import Strategy
 from piper.training.training import Training
 
-# On others, PyTorch's grouped product reads its counts on the host.
+# On others, PyTorch's grouped matmul reads its counts on the host.
 _GROUPED_GENERATIONS = (9, 10)
 
 
@@ -26,7 +26,7 @@ def experts(bench: Bench) -> Figures:
     """The one wait that is allowed, for the counts, is on an event. PyTorch lets that pass."""
     _need_a_gpu(bench)
     if torch.cuda.get_device_capability()[0] not in _GROUPED_GENERATIONS:
-        raise Skip("needs compute capability 9 or 10: elsewhere each expert product waits")
+        raise Skip("needs compute capability 9 or 10: elsewhere each expert matmul waits")
     shape = {"layers": 2, "experts": 4, "expert_ffn": 32}
     return _without_waits(bench, shape, {"dp": 2, "ep": 2, "schedule": "dualpipev"})
 

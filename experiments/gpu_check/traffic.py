@@ -97,17 +97,17 @@ def _exercise(pool: Pool) -> int:
 
 
 def _try_links(worker: Worker) -> list[tuple[str, bool]]:
-    """The team is in reverse order, since a rank's place in it need not follow its number."""
+    """The group is in reverse order, since a rank's place in it need not follow its number."""
     ranks = range(worker.placement.world)
-    team = Channel("team", (tuple(reversed(ranks)),), (0,))
+    group = Channel("group", (tuple(reversed(ranks)),), (0,))
     pairs = Channel("pairs", tuple(zip(ranks[::2], ranks[1::2], strict=False)), (0,))
-    opened, device = worker.links.open([team, pairs]), worker.device
+    opened, device = worker.links.open([group, pairs]), worker.device
     trials: list[Trial] = []
 
     def run() -> None:
         for dtype in (torch.float64, torch.float32, torch.bfloat16):
-            trials.extend(_collectives(opened[team], device, dtype))
-        trials.extend(_exchanges(opened[team], device))
+            trials.extend(_collectives(opened[group], device, dtype))
+        trials.extend(_exchanges(opened[group], device))
         if pairs in opened:
             trials.extend(_messages(opened[pairs], device))
 

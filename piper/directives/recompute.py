@@ -9,7 +9,7 @@ from piper.ir.dag import Dag
 
 class Recompute(Directive):
     """`full` saves only each layer's inputs. `selective` also saves what is costly to make again:
-    products with weights, and fused attention."""
+    matmuls with weights, and fused attention."""
 
     filter: FilterField
     mode: Literal["none", "selective", "full"] = "full"

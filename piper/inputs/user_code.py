@@ -39,8 +39,8 @@ class UserFunction:
         known = signature.parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
             for name in sorted(self.args.keys() - known.keys()):
-                mend = suggest(name, known) if known else "It takes none."
-                message = f"{self.name} has no argument '{name}'. {mend}"
+                fix = suggest(name, known) if known else "It takes none."
+                message = f"{self.name} has no argument '{name}'. {fix}"
                 raise places.error(f"{args_key}.{name}", message)
         try:
             signature.bind(**self.args)
@@ -56,8 +56,8 @@ class UserFunction:
         function = getattr(module, self.name, None)
         if not callable(function):
             known = [name for name, value in vars(module).items() if inspect.isfunction(value)]
-            mend = suggest(self.name, known) if known else "It has no functions at all."
-            raise places.error(key, f"{shown(self.file)} has no function '{self.name}'. {mend}")
+            fix = suggest(self.name, known) if known else "It has no functions at all."
+            raise places.error(key, f"{shown(self.file)} has no function '{self.name}'. {fix}")
         return function
 
     @contextlib.contextmanager

@@ -12,9 +12,9 @@ from piper.ir.kernels.graph import Spec
 
 @dataclass(frozen=True, eq=False)
 class Channel:
-    """One communicator for each row of `members`: a team of devices that talk among themselves.
+    """One communicator for each row of `members`: a group of devices that talk among themselves.
 
-    `plans` are the plans that the teams' members run. Operations on a channel are matched in order.
+    `plans` are the plans that the groups' members run. Operations on a channel are matched in order.
     """
 
     name: str
@@ -22,15 +22,15 @@ class Channel:
     plans: tuple[int, ...]
 
     @functools.cached_property
-    def teams(self) -> tuple[tuple[int, ...], ...]:
+    def groups(self) -> tuple[tuple[int, ...], ...]:
         return tuple(map(tuple, np.asarray(self.members).tolist()))
 
     @property
     def size(self) -> int:
         return len(self.members[0])
 
-    def team_of(self, device: int) -> tuple[int, ...]:
-        return next(team for team in self.teams if device in team)
+    def group_of(self, device: int) -> tuple[int, ...]:
+        return next(group for group in self.groups if device in group)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,7 @@ class View:
 
 @dataclass(frozen=True)
 class Shard:
-    """A device's own part of a flat, shared buffer that is cut evenly among its team."""
+    """A device's own part of a flat, shared buffer that is cut evenly among its group."""
 
     buffer: Buffer
     channel: Channel

@@ -42,8 +42,8 @@ def _may_mean_name(key: str) -> bool:
 
 
 def unknown_key(places: Places, table: str, key: str, known: Collection[str]) -> InputError:
-    mend = home_of(key, but=table) or suggest(key.lower(), known)
-    return places.error(f"{table}.{key}", f"unknown key '{key}' in [{table}]. {mend}")
+    fix = home_of(key, but=table) or suggest(key.lower(), known)
+    return places.error(f"{table}.{key}", f"unknown key '{key}' in [{table}]. {fix}")
 
 
 def home_of(key: str, but: str = "") -> str | None:

@@ -73,12 +73,12 @@ def _read(file: Path) -> str:
     except InputError as error:
         if os.path.isdir(file):  # noqa: PTH112 (Path's raises if too long)
             found = [str(shown(path)) for path in sorted(file.glob("*.toml"))[:3]]
-            mend = f"Name a file, such as {' or '.join(found) or 'job.toml'}."
+            fix = f"Name a file, such as {' or '.join(found) or 'job.toml'}."
         elif file.suffix.lower() != ".toml" and not os.path.exists(file):  # noqa: PTH110
-            mend = f"If that is a model, write --model {shown(file)}."
+            fix = f"If that is a model, write --model {shown(file)}."
         else:
             raise
-        raise InputError(f"{error} {mend}") from None
+        raise InputError(f"{error} {fix}") from None
 
 
 def _parse(text: str, file: Path) -> dict[str, Any]:
@@ -88,15 +88,15 @@ def _parse(text: str, file: Path) -> dict[str, Any]:
         raise InputError(f"{shown(file)}: nested too deeply to be a job file.") from None
     except ValueError as error:
         message = f"{shown(file)}: this is not valid TOML: {error}."
-        if mend := _OTHER_FILES.get(file.suffix.lower()):
-            raise InputError(f"{message} {mend}") from None
+        if fix := _OTHER_FILES.get(file.suffix.lower()):
+            raise InputError(f"{message} {fix}") from None
         if found := re.search(r"at line (\d+), column (\d+)", str(error)):
             line = text.split("\n")[int(found[1]) - 1]
-            message += f"\n  {line[:200]}\n{_syntax_mend(line, int(found[2]), str(error))}"
+            message += f"\n  {line[:200]}\n{_syntax_fix(line, int(found[2]), str(error))}"
         raise InputError(message.rstrip()) from None
 
 
-def _syntax_mend(line: str, column: int, cause: str) -> str:
+def _syntax_fix(line: str, column: int, cause: str) -> str:
     character = line[column - 1 : column]
     if not character.isascii():
         return f"Retype the {unicodedata.name(character, 'character').lower()} as plain ASCII."
@@ -110,14 +110,14 @@ def _syntax_mend(line: str, column: int, cause: str) -> str:
 def _tables(data: dict[str, Any], places: Places) -> dict[str, dict[str, Any]]:
     version = data.pop("version", VERSION)
     if type(version) is not int or version != VERSION:
-        mend = "Upgrade Piper" if type(version) is int and version > VERSION else "Write that"
+        fix = "Upgrade Piper" if type(version) is int and version > VERSION else "Write that"
         message = f"version = {reprlib.repr(version)}, but this Piper reads version = {VERSION}."
-        raise places.error("version", f"{message} {mend}.")
+        raise places.error("version", f"{message} {fix}.")
     for name, table in data.items():
         if name not in TABLES:
             kind = f"table [{name}]" if isinstance(table, dict) else f"key '{name}' outside a table"
-            mend = home_of(name) or suggest(name.lower(), [*TABLES, "version"])
-            raise places.error(name, f"unknown {kind}. {mend}")
+            fix = home_of(name) or suggest(name.lower(), [*TABLES, "version"])
+            raise places.error(name, f"unknown {kind}. {fix}")
         if not isinstance(table, dict):
             raise places.error(name, f"{name} is a table. Write [{name}], and its keys below it.")
     return {name: data.get(name, {}) for name in TABLES}

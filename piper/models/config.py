@@ -43,7 +43,7 @@ class ModelConfig(BaseModel):
     """Biases in attention, dense MLPs and layer norms."""
     qk_norm: bool = False
     fused_qkv: bool = False
-    """One product for queries, keys and values. `tp` must then divide `kv_heads`."""
+    """One matmul for queries, keys and values. `tp` must then divide `kv_heads`."""
     tied_embeddings: bool = False
     dropout: float = Field(default=0.0, ge=0, lt=1)
     attention: Literal["fused", "unfused"] = "fused"

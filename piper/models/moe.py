@@ -115,7 +115,7 @@ class Balance(nn.Module):
 
     def forward(self, probability_sums: Tensor, counts: Tensor) -> Tensor:
         load = counts.to(probability_sums.dtype)
-        # The weights have no gradient, so the backward pass is one product.
+        # The weights have no gradient, so the backward pass is one matmul.
         weights = load * self.factor / load.sum().square()
         return (probability_sums * weights).sum()
 

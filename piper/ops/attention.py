@@ -36,7 +36,7 @@ def attention(
     key_ids: Tensor | None = None,
     sees_itself: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Scaled dot-product attention, and each query's logsumexp for `attention_backward`.
+    """Scaled dot-matmul attention, and each query's logsumexp for `attention_backward`.
 
     A query sees a key if all of these allow it:
     - `causal`: the key is not later;

@@ -30,7 +30,7 @@ class Share(NamedTuple):
         return {at: {name: parts[at] for name, parts in columns.items()} for at in range(count)}
 
 
-class Helping(NamedTuple):
+class BatchPart(NamedTuple):
     """What a worker that reads its own data is told: the batch's `position`, which of its
     microbatches to run (`sources`), and each one's share of the loss."""
 
@@ -49,4 +49,4 @@ class Reader(Protocol):
     def read(self, position: int) -> Counts:
         """Read the replica's part of the batch at `position`, and keep it until it is asked for."""
 
-    def share(self, helping: Helping) -> Share: ...
+    def share(self, part: BatchPart) -> Share: ...

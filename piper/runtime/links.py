@@ -258,7 +258,7 @@ class Links:
         keys: dict[Channel, _Key] = {}
         seen: Counter[object] = Counter()
         for channel in channels:
-            for ranks in (ranks for ranks in channel.teams if self._rank in ranks):
+            for ranks in (ranks for ranks in channel.groups if self._rank in ranks):
                 kind = (ranks, uses.get(channel, _COLLECTIVES))
                 seen[kind] += 1
                 keys[channel] = (*kind, seen[kind])

@@ -53,7 +53,7 @@ def stand_ins(
     """
     free, found = dict(present), {}
     for channel, use in wanted.items():
-        able = (c for c, made in free.items() if c.teams == channel.teams and made.covers(use))
+        able = (c for c, made in free.items() if c.groups == channel.groups and made.covers(use))
         found[channel] = next(able, channel)
         free.pop(found[channel], None)
     return found

@@ -78,7 +78,7 @@ class State:
         return view
 
     def _position(self, channel: Channel | None) -> int:
-        return channel.team_of(self._rank).index(self._rank) if channel else 0
+        return channel.group_of(self._rank).index(self._rank) if channel else 0
 
     def _owned(self, bucket: Bucket) -> Iterator[tuple[Member, slice, slice]]:
         """Each parameter of which this device owns some: where in the parameter, and where in the
@@ -149,7 +149,7 @@ class State:
                     trained.append(Trained(member.name, nn.Parameter(value), value, gradient))
         self.updater = Updater(make, trained, gradients, may_wait=self._device.type == "cpu")
 
-    def speaks_for(self, name: str) -> bool:
+    def owns(self, name: str) -> bool:
         return self._counts(self._buckets[name])
 
     def _counts(self, bucket: Bucket) -> bool:
@@ -158,7 +158,7 @@ class State:
             return bucket.primary and (bucket.sharded or not self._position(bucket.replicas))
         # Replicas of a frozen bucket have no channel, since they never talk.
         first, among = self._plan.devices[0], bucket.members[0].among
-        return bucket.primary and self._rank in (among.team_of(first) if among else (first,))
+        return bucket.primary and self._rank in (among.group_of(first) if among else (first,))
 
     def norm_step(self, buckets: Iterable[Bucket], squares: Operand) -> Callable[[], None]:
         total = self.tensor(squares)

@@ -18,7 +18,7 @@ from piper.ir.plan import Plan
 from piper.ir.traffic import Use
 from piper.runtime import cpu
 from piper.runtime.backends import Backends, adopt_backends
-from piper.runtime.feeds import Counts, Helping, Reader, Share
+from piper.runtime.feeds import Counts, BatchPart, Reader, Share
 from piper.runtime.interpreter import Settings, WorkerPlace
 from piper.runtime.links import Links
 from piper.runtime.loaded import Loaded, stand_ins
@@ -125,7 +125,7 @@ class Worker:
         return reader is None or reader.opens()
 
     def steps(
-        self, orders: Sequence[tuple[Order, Helping]], ahead: Sequence[int]
+        self, orders: Sequence[tuple[Order, BatchPart]], ahead: Sequence[int]
     ) -> tuple[list[Report | None], list[Counts]]:
         """Run steps on data that was read earlier, and read the batches at positions `ahead`."""
         reader, waiting, counts = self._reader, list(ahead), []
@@ -135,8 +135,8 @@ class Worker:
                 counts.append(reader.read(waiting.pop(0)))
 
         reports = [
-            self.step(order, reader.share(helping) if reader else helping.bare(), read_one)
-            for order, helping in orders
+            self.step(order, reader.share(part) if reader else part.bare(), read_one)
+            for order, part in orders
         ]
         for _ in range(len(waiting)):
             read_one()

@@ -21,7 +21,7 @@ from piper.ir.analysis.memory import peak_bytes
 from piper.ir.buffer import Channel
 from piper.ir.plan import Plan, Program
 from piper.ir.timeline import Span
-from piper.runtime.feeds import Helping, Share
+from piper.runtime.feeds import BatchPart, Share
 from piper.runtime.interpreter import Settings
 from piper.runtime.state import State
 from piper.runtime.updater import MakeOptimizer
@@ -181,13 +181,13 @@ class Training:
         first = self._replicas[rank] * self.program.microbatches
         return range(first, first + self.program.microbatches)
 
-    def helpings(self, position: int, counts: list[float]) -> list[Helping]:
+    def batch_parts(self, position: int, counts: list[float]) -> list[BatchPart]:
         """Each worker's part of a batch whose microbatches have these numbers of targets."""
         sources, weights = shares_of_loss(counts, self.subject.loss_weight)
         # Tensor-parallel ranks all compute the loss, and each answers for its share of it.
         weights = [weight / self.program.tp for weight in weights]
         return [
-            Helping(position, sources[own.start : own.stop], weights[own.start : own.stop])
+            BatchPart(position, sources[own.start : own.stop], weights[own.start : own.stop])
             for own in map(self.microbatches_of, range(self.pool.size))
         ]
 
@@ -200,18 +200,18 @@ class Training:
         parts = form.split(whole, program.replicas * program.microbatches)
         counts = counted(form, parts, self.subject.loss_weight)
         shares = []
-        for rank, (plan, helping) in enumerate(zip(plans, self.helpings(0, counts), strict=True)):
+        for rank, (plan, part) in enumerate(zip(plans, self.batch_parts(0, counts), strict=True)):
             own, size = self.microbatches_of(rank), program.samples
             rows: Inputs = {}
             broadcast: Inputs = {}
             for name in (feed.name for feed in (plan.feeds if plan else ()) if feed.name in whole):
                 if name in form.broadcast:
                     broadcast[name] = whole[name].detach()
-                elif helping.sources == [*own]:
+                elif part.sources == [*own]:
                     rows[name] = whole[name].detach()[own.start * size : own.stop * size]
                 else:
-                    rows[name] = torch.cat([parts[at][name] for at in helping.sources]).detach()
-            shares.append(Share(rows, broadcast, helping.weights))
+                    rows[name] = torch.cat([parts[at][name] for at in part.sources]).detach()
+            shares.append(Share(rows, broadcast, part.weights))
         return shares, sum(counts)
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ import torch
 from piper.ir.kernels.work import Work
 from profiles.files import overlay
 from profiles.format import Dtype, Figure, KernelCurve, Origin, Profile
-from profiles.importers.findings import Fit, Product
+from profiles.importers.findings import Fit, TimedKernel
 from profiles.kernels import dimensions, memory_rate, op_seconds, peak_flops
 
 _TORCH: dict[Dtype, torch.dtype] = {
@@ -33,12 +33,12 @@ class _Sample(NamedTuple):
 
 
 def fit_curve(
-    profile: Profile, products: Sequence[Product], origin: Origin
+    profile: Profile, kernels: Sequence[TimedKernel], origin: Origin
 ) -> tuple[Profile, Fit] | None:
-    """Set the efficiency of the products' curve. None if no product is bound by arithmetic."""
-    kind = products[0].curve(profile)
-    dtypes = tuple(sorted({product.dtype for product in products}))
-    samples = _telling(profile, products)
+    """Set the efficiency of the kernels' curve. None if no kernel is bound by arithmetic."""
+    kind = kernels[0].curve(profile)
+    dtypes = tuple(sorted({kernel.dtype for kernel in kernels}))
+    samples = _telling(profile, kernels)
     if not samples:
         return None
     points = [dimensions(work) for sample in samples for work in sample.works if work.flops]
@@ -59,10 +59,10 @@ def fit_curve(
 
 
 def fit_rate(
-    profile: Profile, products: Sequence[Product], origin: Origin
+    profile: Profile, kernels: Sequence[TimedKernel], origin: Origin
 ) -> tuple[Profile, Fit] | None:
-    """Set the peak rate of the products' type, leaving the curve that other types share."""
-    dtype, samples = products[0].dtype, _telling(profile, products)
+    """Set the peak rate of the kernels' type, leaving the curve that other types share."""
+    dtype, samples = kernels[0].dtype, _telling(profile, kernels)
     if not samples:
         return None
     peak = peak_flops(profile.device, _TORCH[dtype])
@@ -79,19 +79,19 @@ def fit_rate(
     return fitted, Fit("matmul", (dtype,), len(samples), *errors)
 
 
-def _telling(profile: Profile, products: Sequence[Product]) -> list[_Sample]:
+def _telling(profile: Profile, kernels: Sequence[TimedKernel]) -> list[_Sample]:
     """One sample for each shape whose time is set by arithmetic, not by memory or a launch."""
-    times: dict[Product, list[float]] = {}
-    for product in products:
-        times.setdefault(product._replace(seconds=0.0), []).append(product.seconds)
+    times: dict[TimedKernel, list[float]] = {}
+    for kernel in kernels:
+        times.setdefault(kernel._replace(seconds=0.0), []).append(kernel.seconds)
     device = profile.device
     floor = profile.host.op_seconds if device.kind == "cpu" else device.kernel_floor_seconds
     samples = []
-    for product, seconds in times.items():
-        sample = _Sample(_works(product), statistics.median(seconds))
+    for kernel, seconds in times.items():
+        sample = _Sample(_works(kernel), statistics.median(seconds))
         moving = sum(work.bytes for work in sample.works) / memory_rate(device)
         computing = sum(work.flops for work in sample.works) / peak_flops(
-            device, _TORCH[product.dtype]
+            device, _TORCH[kernel.dtype]
         )
         if 2 * computing > moving and sample.seconds > _LONG_FLOORS * floor.value:
             samples.append(sample)
@@ -99,10 +99,10 @@ def _telling(profile: Profile, products: Sequence[Product]) -> list[_Sample]:
     return sorted(samples, key=lambda sample: hash(sample.works[0].dims))[:_MOST_SAMPLES]
 
 
-def _works(product: Product) -> tuple[Work, ...]:
-    kind, dtype = product.kind, _TORCH[product.dtype]
+def _works(kernel: TimedKernel) -> tuple[Work, ...]:
+    kind, dtype = kernel.kind, _TORCH[kernel.dtype]
     works = []
-    for dims in product.dims:
+    for dims in kernel.dims:
         if kind in ("matmul", "grouped_matmul"):
             batch, m, n, k = dims
             flops, numel = 2 * batch * m * n * k, batch * (m * k + k * n + m * n)
@@ -113,9 +113,9 @@ def _works(product: Product) -> tuple[Work, ...]:
             if kind == "attention_backward":
                 flops, numel = flops * 5 // 2, numel * 2
         nbytes = numel * dtype.itemsize
-        works.append(Work(kind, kind, dtype, flops, nbytes, dims, flash=product.flash))
-    if product.moved_bytes:
-        works.append(Work("rows", "memory", dtype, 0, product.moved_bytes))
+        works.append(Work(kind, kind, dtype, flops, nbytes, dims, flash=kernel.flash))
+    if kernel.moved_bytes:
+        works.append(Work("rows", "memory", dtype, 0, kernel.moved_bytes))
     return tuple(works)
 
 

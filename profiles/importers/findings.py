@@ -19,7 +19,7 @@ _SPELLINGS = {op.replace("_", ""): op for op in OPERATIONS}
 class Transfer(NamedTuple):
     """One timed operation. `bytes` are as nccl-tests counts them.
 
-    Where `nodes` is not known, `members` may hold the team's global ranks. A time from a `live`
+    Where `nodes` is not known, `members` may hold the group's global ranks. A time from a `live`
     job includes the wait for the last member.
     """
 
@@ -32,7 +32,7 @@ class Transfer(NamedTuple):
     live: bool = False
 
 
-class Product(NamedTuple):
+class TimedKernel(NamedTuple):
     """The time of ops of one kind, each with `dims` as in `Work`, and of `moved_bytes` besides.
 
     Attention is `flash` if FlashAttention-2 computed it, which need not be the GPU's best kernel.
@@ -65,7 +65,7 @@ class Findings:
 
     name: str
     transfers: list[Transfer] = field(default_factory=list)
-    products: list[Product] = field(default_factory=list)
+    kernels: list[TimedKernel] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     device_name: str = ""
     on_cpu: bool = False

@@ -11,11 +11,11 @@ from piper.errors import InputError, several
 from profiles.files import overlay
 from profiles.format import CurveKind, Dtype, Origin, Profile
 from profiles.importers.curves import fit_curve, fit_rate
-from profiles.importers.findings import Findings, Fit, Product, Transfer, gpu_model
+from profiles.importers.findings import Findings, Fit, TimedKernel, Transfer, gpu_model
 
 MAX_SIZES = 4096
 
-_Team = tuple[str, int, int]
+_Group = tuple[str, int, int]
 
 
 @dataclass
@@ -29,21 +29,21 @@ class Imported:
 
 
 def merge(base: Profile, files: Sequence[Findings]) -> Imported:
-    """`base` with a table for each team that `files` time, and curves moved to their kernels."""
+    """`base` with a table for each group that `files` time, and curves moved to their kernels."""
     result = Imported(base)
-    teams: dict[_Team, list[tuple[Transfer, str]]] = defaultdict(list)
+    groups: dict[_Group, list[tuple[Transfer, str]]] = defaultdict(list)
     for file in files:
         _check_device(base, file)
         placed = [_placed(transfer, base, file) for transfer in file.transfers]
         result.transfers += placed
         for transfer in placed:
-            teams[transfer.op, transfer.ranks, transfer.nodes or 1].append((transfer, file.name))
+            groups[transfer.op, transfer.ranks, transfer.nodes or 1].append((transfer, file.name))
         result.notes += [f"{file.name}: {note}" for note in dict.fromkeys(file.notes)]
-    _add_tables(result, teams)
+    _add_tables(result, groups)
     for kind in get_args(CurveKind):
-        sources = [file for file in files if any(p.curve(base) == kind for p in file.products)]
-        if products := [p for file in sources for p in file.products if p.curve(base) == kind]:
-            _move_curve(result, products, _origin([file.name for file in sources]))
+        sources = [file for file in files if any(p.curve(base) == kind for p in file.kernels)]
+        if kernels := [p for file in sources for p in file.kernels if p.curve(base) == kind]:
+            _move_curve(result, kernels, _origin([file.name for file in sources]))
     if not result.transfers and not result.fits:
         names = ", ".join(file.name for file in files)
         raise InputError(f"{names}: there are no usable rows: {result.notes[-1]}.")
@@ -51,7 +51,7 @@ def merge(base: Profile, files: Sequence[Findings]) -> Imported:
 
 
 def _check_device(base: Profile, file: Findings) -> None:
-    if file.products and file.on_cpu != (base.device.kind == "cpu"):
+    if file.kernels and file.on_cpu != (base.device.kind == "cpu"):
         raise InputError(
             f"{file.name}: its kernels ran on a {'CPU' if file.on_cpu else 'GPU'}, but profile "
             f"'{base.name}' is of {base.device.name}. Give a --base of the same kind of device."
@@ -76,15 +76,15 @@ def _placed(transfer: Transfer, base: Profile, file: Findings) -> Transfer:
     return transfer._replace(nodes=nodes)
 
 
-def _add_tables(result: Imported, teams: dict[_Team, list[tuple[Transfer, str]]]) -> None:
-    tables: dict[_Team, dict[str, object]] = {}
+def _add_tables(result: Imported, groups: dict[_Group, list[tuple[Transfer, str]]]) -> None:
+    tables: dict[_Group, dict[str, object]] = {}
     # A lone message comes before a ring of them, and a small ring before a large one.
-    for (op, ranks, nodes), timed in sorted(teams.items()):
+    for (op, ranks, nodes), timed in sorted(groups.items()):
         if op in ("sendrecv", "p2p"):
             pair = ("p2p", 2, min(nodes, 2))
             mixed = op == "sendrecv" and nodes not in (1, ranks)
             if mixed or pair in tables:
-                why = "it mixes two kinds of link" if mixed else "a smaller team was timed too"
+                why = "it mixes two kinds of link" if mixed else "a smaller group was timed too"
                 result.notes.append(
                     f"{op} on {ranks} ranks and {several(nodes, 'node')} is not used: {why}"
                 )
@@ -94,8 +94,8 @@ def _add_tables(result: Imported, teams: dict[_Team, list[tuple[Transfer, str]]]
         if len(points) > MAX_SIZES:
             raise InputError(f"{timed[0][1]}: {op} may be timed at {MAX_SIZES} sizes at most.")
         origin = _origin([name for _, name in timed])
-        team = {"op": op, "ranks": ranks, "nodes": nodes}
-        tables[op, ranks, nodes] = {**team, "points": points, "origin": origin}
+        group = {"op": op, "ranks": ranks, "nodes": nodes}
+        tables[op, ranks, nodes] = {**group, "points": points, "origin": origin}
     if tables:
         result.profile = overlay(result.profile, {"tables": {"collectives": [*tables.values()]}})
 
@@ -114,16 +114,16 @@ def _points(transfers: Sequence[Transfer]) -> list[tuple[int, float]]:
     return points[::-1]
 
 
-def _move_curve(result: Imported, products: Sequence[Product], origin: Origin) -> None:
-    kind, device = products[0].kind, result.profile.device
-    by_dtype: dict[Dtype, list[Product]] = defaultdict(list)
-    for product in products:
-        by_dtype[product.dtype].append(product)
+def _move_curve(result: Imported, kernels: Sequence[TimedKernel], origin: Origin) -> None:
+    kind, device = kernels[0].kind, result.profile.device
+    by_dtype: dict[Dtype, list[TimedKernel]] = defaultdict(list)
+    for kernel in kernels:
+        by_dtype[kernel.dtype].append(kernel)
     # One curve serves all types, so only the usual types of training on a GPU may move it.
     usual: list[Dtype] = [dtype for dtype in by_dtype if dtype in ("bf16", "fp16")]
     if device.kind == "cpu":
         usual = [] if kind == "matmul" else [*by_dtype]
-    jobs = [(fit_curve, [p for p in products if p.dtype in usual])] if usual else []
+    jobs = [(fit_curve, [p for p in kernels if p.dtype in usual])] if usual else []
     for dtype in (dtype for dtype in by_dtype if dtype not in usual):
         if kind == "matmul":
             jobs.append((fit_rate, by_dtype[dtype]))

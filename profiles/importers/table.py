@@ -1,4 +1,4 @@
-"""Reading CSV tables of collectives, matrix products, attention and expert layers."""
+"""Reading CSV tables of collectives, matmuls, attention and expert layers."""
 
 import csv
 import io
@@ -13,7 +13,7 @@ from profiles.importers.findings import (
     OPERATIONS,
     Findings,
     Hints,
-    Product,
+    TimedKernel,
     Transfer,
     gpu_model,
     operation,
@@ -71,7 +71,7 @@ def read(name: str, text: str, hints: Hints) -> Findings:
     else:
         rows = _kept(rows, _is_balanced, "have uneven routing", findings)
         reader = {"matmul": _matmul, "attention": _attention, "experts": _experts}[kind]
-        findings.products = [reader(row) for row in rows]
+        findings.kernels = [reader(row) for row in rows]
     if not rows:
         reason = "; ".join(findings.notes) or "nothing follows the header"
         raise InputError(f"{name}: there are no usable rows: {reason}.")
@@ -154,8 +154,8 @@ def _chosen(rows: list[Cells], hints: Hints, findings: Findings) -> list[Cells]:
         seen = {row.text(column) for row in rows}
         rows = [row for row in rows if row.text(column) == value.lower()]
         if seen and not rows:
-            mend = suggest(value.lower(), sorted(seen)[:30])
-            raise InputError(f"{findings.name}: no row has {column} = '{value}'. {mend}")
+            fix = suggest(value.lower(), sorted(seen)[:30])
+            raise InputError(f"{findings.name}: no row has {column} = '{value}'. {fix}")
     gpus = {row.text("gpu") for row in rows} - {""}
     model = gpu_model(hints.device_name)
     wanted = gpus & {hints.device_name.lower()} or {
@@ -202,25 +202,25 @@ def _sizes(row: Cells, *columns: str) -> list[int]:
     return [row.whole(column, 1, _MAX_DIMENSION) for column in columns]
 
 
-def _matmul(row: Cells) -> Product:
+def _matmul(row: Cells) -> TimedKernel:
     dims = (1, *_sizes(row, "m", "n", "k"))
-    return Product("matmul", row.choice("dtype", _DTYPES), (dims,), row.seconds())
+    return TimedKernel("matmul", row.choice("dtype", _DTYPES), (dims,), row.seconds())
 
 
-def _attention(row: Cells) -> Product:
+def _attention(row: Cells) -> TimedKernel:
     batch, heads, seq, size = _sizes(row, "batch", "heads", "seq", "head_dim")
     kv_heads = row.whole("kv_heads", 1, heads) if row.has("kv_heads") else heads
     dims = (batch, heads, kv_heads, seq, seq, size, row.flag("causal"))
     kind = row.choice("direction", _DIRECTIONS)
-    return Product(kind, row.choice("dtype", _DTYPES), (dims,), row.seconds())
+    return TimedKernel(kind, row.choice("dtype", _DTYPES), (dims,), row.seconds())
 
 
-def _experts(row: Cells) -> Product:
-    """A row times one rank's gated layer: two grouped products, and moving rows around them."""
+def _experts(row: Cells) -> TimedKernel:
+    """A row times one rank's gated layer: two grouped matmuls, and moving rows around them."""
     tokens, hidden, ffn, topk, experts = _sizes(row, "tokens", "hidden", "ffn", "topk", "experts")
     tp = row.whole("tp", 1, ffn) if row.has("tp") else 1
     ep = row.whole("ep", 1, experts) if row.has("ep") else 1
     groups, each, width = experts // ep, -(-tokens * topk // experts), ffn // tp
     dims = ((groups, each, 2 * width, hidden), (groups, each, hidden, width))
     moved_bytes = 2 * groups * each * (3 * hidden + 3 * width)
-    return Product("grouped_matmul", row.choice("dtype", _DTYPES), dims, row.seconds(), moved_bytes)
+    return TimedKernel("grouped_matmul", row.choice("dtype", _DTYPES), dims, row.seconds(), moved_bytes)

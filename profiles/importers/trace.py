@@ -8,9 +8,9 @@ from piper.errors import InputError
 from profiles.importers.findings import MAX_RANKS, MAX_SECONDS, MIN_SECONDS, Findings, Hints
 from profiles.importers.trace_ops import (
     Event,
-    is_product,
+    is_kernel,
     is_transfer,
-    product_of,
+    kernel_of,
     transfer_of,
 )
 
@@ -37,11 +37,11 @@ def read(name: str, document: dict[str, Any], hints: Hints) -> Findings:
     for op, seconds in timed:
         if not MIN_SECONDS <= seconds <= MAX_SECONDS:
             continue
-        if is_product(op):
-            if product := product_of(op, seconds):
-                findings.products.append(product)
+        if is_kernel(op):
+            if kernel := kernel_of(op, seconds):
+                findings.kernels.append(kernel)
             else:
-                unread["products without shapes or of other types"] += 1
+                unread["kernels without shapes or of other types"] += 1
         elif is_transfer(op):
             if transfer := transfer_of(op, seconds, ranks):
                 findings.transfers.append(transfer._replace(nodes=hints.nodes))
@@ -50,7 +50,7 @@ def read(name: str, document: dict[str, Any], hints: Hints) -> Findings:
     findings.notes += [f"left out {count} {what}" for what, count in unread.items()]
     if not hints.ranks and any(is_transfer(op) and "Group size" not in op.args for op, _ in timed):
         findings.notes.append("collectives that name no group are taken to span the whole job")
-    if not findings.products and not findings.transfers:
+    if not findings.kernels and not findings.transfers:
         reason = "; ".join(findings.notes[:2]) or "it times no matmul, attention or collective"
         raise InputError(
             f"{name}: there are no usable events: {reason}. Profile with record_shapes=True and, "
@@ -84,7 +84,7 @@ def _device_times(events: list[Event]) -> list[tuple[Event, float]]:
     launches = {str(e.args.get("correlation")): e for e in events if e.category in _LAUNCHES}
     threads: dict[str, list[Event]] = defaultdict(list)
     for op in sorted(events, key=lambda event: (event.start, -event.seconds)):
-        if op.category in _HOST_OPS and (is_product(op) or is_transfer(op)):
+        if op.category in _HOST_OPS and (is_kernel(op) or is_transfer(op)):
             ops = threads[op.thread]
             # Of nested ops the outer one knows most.
             if not ops or op.start >= ops[-1].start + ops[-1].seconds:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from piper.ir.kernels.traits import TABLE
 from profiles.format import Dtype, OpKind
-from profiles.importers.findings import MAX_RANKS, MAX_SIZE, Product, Transfer, operation
+from profiles.importers.findings import MAX_RANKS, MAX_SIZE, TimedKernel, Transfer, operation
 
 # The profiler's name for each matmul, and the place of its first factor, which may follow a bias.
 _MATMULS = {
@@ -17,14 +17,14 @@ _MATMULS = {
 }
 # By the place of `is_causal`.
 _ATTENTIONS = {
-    "aten::_scaled_dot_product_flash_attention": 4,
-    "aten::_scaled_dot_product_flash_attention_backward": 11,
-    "aten::_scaled_dot_product_flash_attention_for_cpu": 4,
-    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": 7,
-    "aten::_scaled_dot_product_efficient_attention": 6,
-    "aten::_scaled_dot_product_efficient_attention_backward": 11,
-    "aten::_scaled_dot_product_cudnn_attention": 6,
-    "aten::_scaled_dot_product_cudnn_attention_backward": 14,
+    "aten::_scaled_dot_kernel_flash_attention": 4,
+    "aten::_scaled_dot_kernel_flash_attention_backward": 11,
+    "aten::_scaled_dot_kernel_flash_attention_for_cpu": 4,
+    "aten::_scaled_dot_kernel_flash_attention_for_cpu_backward": 7,
+    "aten::_scaled_dot_kernel_efficient_attention": 6,
+    "aten::_scaled_dot_kernel_efficient_attention_backward": 11,
+    "aten::_scaled_dot_kernel_cudnn_attention": 6,
+    "aten::_scaled_dot_kernel_cudnn_attention_backward": 14,
 }
 _FLOATS: dict[str, Dtype] = {"bfloat16": "bf16", "half": "fp16", "float": "fp32", "double": "fp64"}
 _ITEM_BYTES = {
@@ -48,7 +48,7 @@ class Event(NamedTuple):
     args: dict[str, Any]
 
 
-def is_product(op: Event) -> bool:
+def is_kernel(op: Event) -> bool:
     return op.name in _MATMULS or op.name in _ATTENTIONS
 
 
@@ -57,7 +57,7 @@ def is_transfer(op: Event) -> bool:
     return described or op.name.startswith(("nccl:", "gloo:"))
 
 
-def product_of(op: Event, seconds: float) -> Product | None:
+def kernel_of(op: Event, seconds: float) -> TimedKernel | None:
     """None if the trace does not hold enough to tell."""
     backward = op.name.endswith("backward")
     first = _MATMULS.get(op.name, int(backward))
@@ -67,7 +67,7 @@ def product_of(op: Event, seconds: float) -> Product | None:
         return None
     if op.name in _MATMULS and len(left) in (2, 3):
         *batch, m, k = left
-        return Product("matmul", dtype, ((math.prod(batch), m, right[-1], k),), seconds)
+        return TimedKernel("matmul", dtype, ((math.prod(batch), m, right[-1], k),), seconds)
     causal = _item(op, "Concrete Inputs", _ATTENTIONS.get(op.name, 0))
     if len(left) != 4 or causal not in ("True", "False"):
         return None
@@ -75,7 +75,7 @@ def product_of(op: Event, seconds: float) -> Product | None:
     dims = (samples, heads, kv_heads, queries, keys, size, int(causal == "True"))
     kind: OpKind = "attention_backward" if backward else "attention"
     flash = "flash" in op.name and "cpu" not in op.name
-    return Product(kind, dtype, (dims,), seconds, flash=flash)
+    return TimedKernel(kind, dtype, (dims,), seconds, flash=flash)
 
 
 def transfer_of(op: Event, seconds: float, default_ranks: int | None) -> Transfer | None:

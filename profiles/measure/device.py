@@ -22,8 +22,8 @@ _DTYPES: dict[Dtype, torch.dtype] = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
 }
-_LONG_PRODUCT_SECONDS = 0.004
-_NARROWEST_PRODUCT, _WIDEST_PRODUCT = 64, 8192
+_LONG_MATMUL_SECONDS = 0.004
+_NARROWEST_MATMUL, _WIDEST_MATMUL = 64, 8192
 _STREAMED_BYTES = {"cpu": 24 * 2**20, "cuda": 256 * 2**20}
 
 
@@ -71,7 +71,7 @@ def matmul_rates(worker: Any) -> dict[str, float]:
 
 
 def _matmul_rate(dtype: torch.dtype, device: torch.device) -> float:
-    size, best = _NARROWEST_PRODUCT, 0.0
+    size, best = _NARROWEST_MATMUL, 0.0
     while True:
         left, right = floats((size, size), dtype, device), floats((size, size), dtype, device)
         seconds = typical_seconds(functools.partial(torch.mm, left, right.t()), device)
@@ -79,8 +79,8 @@ def _matmul_rate(dtype: torch.dtype, device: torch.device) -> float:
         best = max(best, 2 * size**3 / seconds)
         # One stall of the machine must not set the rate, so two sizes at least are timed.
         if (
-            seconds > _LONG_PRODUCT_SECONDS and size > _NARROWEST_PRODUCT
-        ) or size >= _WIDEST_PRODUCT:
+            seconds > _LONG_MATMUL_SECONDS and size > _NARROWEST_MATMUL
+        ) or size >= _WIDEST_MATMUL:
             return best
         size *= 2
 

@@ -14,10 +14,10 @@ from profiles.measure import pace
 from profiles.measure.clock import Call, longest, synchronize, wall_seconds
 from profiles.measure.inputs import floats
 from profiles.measure.layout import Layout
-from profiles.measure.network import operation_call, scratch, team_link
+from profiles.measure.network import operation_call, scratch, group_link
 
 _MESSAGE_BYTES = {"cpu": 256 * 2**10, "cuda": 64 * 2**20}
-_PRODUCT = {"cpu": (192, torch.float32), "cuda": (4096, torch.bfloat16)}
+_MATMUL = {"cpu": (192, torch.float32), "cuda": (4096, torch.bfloat16)}
 _WINDOW_SECONDS = 0.016
 # The rival runs this much longer than what is timed, which it may slow.
 _COVER = 3
@@ -45,19 +45,19 @@ def measure_interference(pool: Pool, layout: Layout, cores: Cores | None) -> dic
 
 def _slowdowns(worker: Any, ranks: int) -> dict[str, float]:
     device, nbytes = worker.device, _MESSAGE_BYTES[worker.device.type]
-    size, dtype = _PRODUCT[device.type]
+    size, dtype = _MATMUL[device.type]
     square, row = floats((size, size), dtype, device), floats((nbytes // 4,), torch.float32, device)
-    product: Call = functools.partial(torch.mm, square, square)
+    matmul: Call = functools.partial(torch.mm, square, square)
     addition: Call = functools.partial(torch.add, row, row)
-    with team_link(worker, tuple(range(ranks))) as link:
+    with group_link(worker, tuple(range(ranks))) as link:
         exchange = operation_call(link, "all_reduce", nbytes, scratch(nbytes, device))
-        if link is None:  # a rank outside the team only keeps in step with the others
-            product = addition = exchange
+        if link is None:  # a rank outside the group only keeps in step with the others
+            matmul = addition = exchange
         return {
             "busy_cores": _busy_cores(exchange, device),
-            "matmul": _slowdown(product, exchange, device),
+            "matmul": _slowdown(matmul, exchange, device),
             "memory": _slowdown(addition, exchange, device),
-            "communication": _slowdown(exchange, product, device),
+            "communication": _slowdown(exchange, matmul, device),
         }
 
 

@@ -1,4 +1,4 @@
-"""How a pool's ranks lie on its nodes, and which teams of them are timed."""
+"""How a pool's ranks lie on its nodes, and which groups of them are timed."""
 
 from collections import Counter
 from typing import Any, NamedTuple, Self
@@ -7,7 +7,7 @@ from piper.cluster.pool import Pool
 from piper.errors import InputError
 from piper.runtime.cpu import usable_cores
 
-Team = tuple[int, ...]
+Group = tuple[int, ...]
 
 
 class Layout(NamedTuple):
@@ -38,21 +38,21 @@ class Layout(NamedTuple):
         crowded = self.on_cpu and self.per_node > self.cores
         return self.cores if crowded else self.nodes * self.per_node
 
-    def teams(self) -> list[Team]:
-        """Teams within the first node; then one rank a node, and whole nodes, on two and on all."""
+    def groups(self) -> list[Group]:
+        """Groups within the first node; then one rank a node, and whole nodes, on two and on all."""
         sizes = sorted({2, *(() if self.on_cpu else (4, 8)), self.per_node})
-        teams = [tuple(range(size)) for size in sizes if size <= self.per_node]
+        groups = [tuple(range(size)) for size in sizes if size <= self.per_node]
         for nodes in sorted({min(2, self.nodes), self.nodes}):
             ranks = range(nodes * self.per_node)
-            teams += [tuple(ranks[:: self.per_node]), tuple(ranks)]
-        return [team for team in dict.fromkeys(teams) if len(team) > 1]
+            groups += [tuple(ranks[:: self.per_node]), tuple(ranks)]
+        return [group for group in dict.fromkeys(groups) if len(group) > 1]
 
-    def crossing_pairs(self) -> tuple[Team, ...]:
+    def crossing_pairs(self) -> tuple[Group, ...]:
         """Each rank of the first node with its counterpart on the second."""
         return tuple((rank, rank + self.per_node) for rank in range(self.per_node))
 
-    def span(self, team: Team) -> int:
-        return len({rank // self.per_node for rank in team})
+    def span(self, group: Group) -> int:
+        return len({rank // self.per_node for rank in group})
 
 
 def _cores(worker: Any) -> int:

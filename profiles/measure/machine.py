@@ -56,10 +56,10 @@ def lacks_network(profile: Profile, ranks: int) -> bool:
 
 def measure_network(pool: Pool, profile: Profile, progress: Progress) -> Profile:
     layout = Layout.of(pool)
-    for team in layout.teams():
-        across = f" and {layout.span(team)} nodes" if layout.span(team) > 1 else ""
-        progress(f"collectives on {len(team)} ranks{across}")
-        profile = overlay(profile, network.measure_team(pool, layout, team))
+    for group in layout.groups():
+        across = f" and {layout.span(group)} nodes" if layout.span(group) > 1 else ""
+        progress(f"collectives on {len(group)} ranks{across}")
+        profile = overlay(profile, network.measure_group(pool, layout, group))
     progress("interference")
     profile = overlay(profile, interference.measure_interference(pool, layout, profile.cores))
     per_node = max(layout.per_node, profile.network.devices_per_node)

@@ -20,7 +20,7 @@ from piper.runtime.links import GroupLink, Links
 from profiles.format import CollectiveTable, Figure, Operation, Origin
 from profiles.measure import pace
 from profiles.measure.clock import Call, device_seconds, host_seconds, longest, wall_seconds
-from profiles.measure.layout import Layout, Team
+from profiles.measure.layout import Layout, Group
 
 Points = list[tuple[int, float]]
 Size = tuple[Operation, int]
@@ -43,13 +43,13 @@ _TURNS = 3
 _uses = itertools.count()
 
 
-def measure_team(pool: Pool, layout: Layout, team: Team) -> dict[str, Any]:
-    """Changes to a profile: the tables of `team`, and from a pair the rate of its link."""
-    by_rank = pool.call("apply", [(_time_team, team)] * pool.size)
-    timed = _points([by_rank[rank] for rank in team])
-    origin, nodes = Origin(kind="measured"), layout.span(team)
+def measure_group(pool: Pool, layout: Layout, group: Group) -> dict[str, Any]:
+    """Changes to a profile: the tables of `group`, and from a pair the rate of its link."""
+    by_rank = pool.call("apply", [(_time_group, group)] * pool.size)
+    timed = _points([by_rank[rank] for rank in group])
+    origin, nodes = Origin(kind="measured"), layout.span(group)
     tables = [
-        CollectiveTable(op=op, ranks=len(team), nodes=nodes, points=tuple(points), origin=origin)
+        CollectiveTable(op=op, ranks=len(group), nodes=nodes, points=tuple(points), origin=origin)
         for op, points in timed.items()
     ]
     changes: dict[str, Any] = {"tables": {"collectives": tables}}
@@ -77,13 +77,13 @@ def _between_nodes(pool: Pool, layout: Layout, nbytes: int, alone_seconds: float
 
 
 @contextlib.contextmanager
-def team_link(worker: Any, *teams: Team) -> Iterator[GroupLink | None]:
-    """The link of this rank's team, or None if it is in none. All ranks must enter."""
+def group_link(worker: Any, *groups: Group) -> Iterator[GroupLink | None]:
+    """The link of this rank's group, or None if it is in none. All ranks must enter."""
     # Opening the worker's own links would close those of a plan that it has loaded.
     shared = dist.distributed_c10d._get_default_store()
     store = dist.PrefixStore(f"measure {next(_uses)}", shared)
     links = Links(worker.placement.rank, worker.placement.backend, worker.device, store)
-    channel = Channel("measure", teams, (0,))
+    channel = Channel("measure", groups, (0,))
     yield links.open([channel]).get(channel)
     links.open([])
 
@@ -112,12 +112,12 @@ def operation_call(link: GroupLink | None, op: Operation, nbytes: int, buffers: 
     return lambda: (first([whole]), second([whole]))
 
 
-def _time_team(worker: Any, team: Team) -> Samples:
+def _time_group(worker: Any, group: Group) -> Samples:
     """Every rank takes the same steps here, since each decision follows from `longest`."""
-    device, ranks = worker.device, len(team)
+    device, ranks = worker.device, len(group)
     buffers = scratch(_LARGEST_BYTES[device.type], device)
     calls: dict[Size, tuple[Call, float]] = {}
-    with team_link(worker, team) as link:
+    with group_link(worker, group) as link:
         for op in (op for op in get_args(Operation) if op != "p2p" or ranks == 2):
             nbytes, seconds = -(-_SMALLEST_BYTES // (4 * ranks)) * 4 * ranks, 0.0
             while nbytes <= _LARGEST_BYTES[device.type] and (
@@ -130,9 +130,9 @@ def _time_team(worker: Any, team: Team) -> Samples:
         return _sampled(calls, device)
 
 
-def _time_messages(worker: Any, pairs: tuple[Team, ...], nbytes: int) -> float:
+def _time_messages(worker: Any, pairs: tuple[Group, ...], nbytes: int) -> float:
     size: Size = ("p2p", nbytes)
-    with team_link(worker, *pairs) as link:
+    with group_link(worker, *pairs) as link:
         call = operation_call(link, *size, scratch(nbytes, worker.device))
         samples = _sampled({size: (call, _once(call, worker.device))}, worker.device)
         return statistics.median(samples[size]) / 2

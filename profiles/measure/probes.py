@@ -10,7 +10,7 @@ from piper.ir.kernels.kernel import Kernel
 from profiles.measure.clock import Call
 from profiles.measure.inputs import synthetic_inputs
 
-_PRODUCT, _SUM, _VIEW = "aten.mm.default", "aten.add.Tensor", "aten.t.default"
+_MATMUL, _SUM, _VIEW = "aten.mm.default", "aten.add.Tensor", "aten.t.default"
 REPEATS = 100
 
 
@@ -30,7 +30,7 @@ def _chain(targets: list[str], size: int) -> Kernel:
 SMALL_OPS = _chain([_SUM, "aten.sub.Tensor"] * (REPEATS // 2), 4)
 VIEWS = _chain([_VIEW] * REPEATS, 4)
 # Arithmetic and dispatch, for about a millisecond.
-YARDSTICK = _chain([_PRODUCT, _SUM, _VIEW] * 30, 96)
+YARDSTICK = _chain([_MATMUL, _SUM, _VIEW] * 30, 96)
 
 
 def call_of(kernel: Kernel, device: torch.device, rows: int = 0) -> Call:

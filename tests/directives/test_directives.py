@@ -113,8 +113,8 @@ def test_experts_may_be_sharded_over_evenly_spaced_parts():
     directives = [{"op": "place", **everywhere}, *shards, {"op": "replicate", **everywhere}]
     plan = compile_subject(subject_of(**MOE), directives).plans[0]
     experts = next(bucket for bucket in plan.buckets if bucket.members[0].cut)
-    assert experts.members[0].among.teams == ((0, 2), (1, 3))
-    assert experts.replicas.teams == ((0, 1), (2, 3))
+    assert experts.members[0].among.groups == ((0, 2), (1, 3))
+    assert experts.replicas.groups == ((0, 1), (2, 3))
 
 
 def test_a_bucket_is_reduced_once_as_soon_as_its_gradients_are_ready():
@@ -185,14 +185,14 @@ def test_an_order_that_deadlocks_across_devices(tmp_path):
     path.write_text(json.dumps([*PLACES, SPLIT, order(0, "F0 B0 F1 B1"), order(1, "F0 F1 B0 B1")]))
     with pytest.raises(InputError) as refusal:
         compile_subject(subject_of(), path)
-    head, *pairs, mend = str(refusal.value).splitlines()
+    head, *pairs, fix = str(refusal.value).splitlines()
     assert head.startswith(f"{path}, directive ")
     assert head.endswith("(order): this order deadlocks.")
     assert sorted(pairs) == [
         "  device 0 runs B[PP=0, MB=0] before F[PP=0, MB=1]",
         "  device 1 runs F[PP=1, MB=1] before B[PP=1, MB=0]",
     ]
-    assert mend == "Swap either pair."
+    assert fix == "Swap either pair."
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_any_editor_may_save_a_job(encoding, newline):
 
 
 @pytest.mark.parametrize(
-    ("text", "line", "mend"),
+    ("text", "line", "fix"),
     [
         ("[clustr]\n", 3, "Did you mean 'cluster'?"),
         ("[train]\n\nglobal_bach = 4\n", 5, "Did you mean 'global_batch'?"),
@@ -59,13 +59,13 @@ def test_any_editor_may_save_a_job(encoding, newline):
         ("[cluster]\ndevices = 2\n[strategy]\nep = 4\n", 6, "Lower ep"),
     ],
 )
-def test_a_fault_is_named_with_its_line(text, line, mend):
+def test_a_fault_is_named_with_its_line(text, line, fix):
     with pytest.raises(InputError) as caught:
         job = load(TINY + text)
         job.fixed_strategy()
         job.subject(real_weights=False)
     assert str(caught.value).startswith(f"job.toml, line {line}: ")
-    assert mend in str(caught.value)
+    assert fix in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -92,14 +92,14 @@ def test_what_is_no_job_is_refused(content, cause):
 
 
 @pytest.mark.parametrize(
-    ("name", "mend"),
+    ("name", "fix"),
     [("out", "such as out/best.toml"), ("tiny", "--model tiny"), ("out/d.json", "--directives")],
 )
-def test_what_is_given_in_place_of_a_job_is_pointed_to_its_flag(name, mend):
+def test_what_is_given_in_place_of_a_job_is_pointed_to_its_flag(name, fix):
     Path("out").mkdir()
     Path("out/best.toml").touch()
     Path("out/d.json").write_text("[\n]")
-    with pytest.raises(InputError, match=mend):
+    with pytest.raises(InputError, match=fix):
         load_job(name)
 
 

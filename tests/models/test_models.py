@@ -244,7 +244,7 @@ def test_one_graph_serves_every_batch_size(name, masked):
     assert_exact(model.state_dict(), reference.state_dict())
 
 
-def test_one_product_for_queries_keys_and_values_equals_three():
+def test_one_matmul_for_queries_keys_and_values_equals_three():
     apart, joined = build("llama3-8b"), build("llama3-8b", fused_qkv=True)
     weights, config = apart.state_dict(), apart.config
     for layer in range(config.layers):

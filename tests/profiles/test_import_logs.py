@@ -54,13 +54,13 @@ def read(tmp_path):
     return read
 
 
-def teams(findings):
+def groups(findings):
     return list(dict.fromkeys((t.op, t.ranks, t.nodes) for t in findings.transfers))
 
 
 def test_rows_give_bytes_and_out_of_place_seconds(read):
     found = read(log(per_node=2))
-    assert teams(found) == [("all_reduce", 4, 2)]
+    assert groups(found) == [("all_reduce", 4, 2)]
     assert [t.bytes for t in found.transfers] == list(SIZES)
     assert [t.seconds for t in found.transfers] == pytest.approx([20e-6, 30.5e-6, 10757.4e-6])
     assert (found.device_name, found.notes) == ("NVIDIA H200", [])
@@ -126,7 +126,7 @@ def test_statistics_of_iterations_do_not_shift_the_columns(read):
         log("alltoall", named=False),
         flags=re.MULTILINE,
     )
-    assert teams(read(text)) == [("all_to_all", 4, None)]
+    assert groups(read(text)) == [("all_to_all", 4, None)]
 
 
 def report(time="time", results=SIZES):
@@ -156,7 +156,7 @@ def test_json_output_reads_as_its_log(read):
 @pytest.mark.parametrize("op", ["all_reduce", "all_gather", "reduce_scatter", "alltoall"])
 def test_a_bare_table_gives_away_its_operation_and_ranks(read, op, ranks):
     found = read(log(op, ranks, named=False))
-    assert teams(found) == [(op.replace("alltoall", "all_to_all"), ranks, None)]
+    assert groups(found) == [(op.replace("alltoall", "all_to_all"), ranks, None)]
     assert len(found.notes) == 2
 
 
@@ -164,8 +164,8 @@ def test_an_ambiguous_operation_is_not_guessed(read):
     text = log("all_gather", named=False, checked=False)
     with pytest.raises(InputError, match="could be all_gather or all_to_all. Give --op"):
         read(text)
-    assert teams(read(text, op="AllToAll", nodes=2)) == [("all_to_all", 4, 2)]
-    assert teams(read(text, name="allgather-4.txt")) == [("all_gather", 4, None)]
+    assert groups(read(text, op="AllToAll", nodes=2)) == [("all_to_all", 4, 2)]
+    assert groups(read(text, name="allgather-4.txt")) == [("all_gather", 4, None)]
     with pytest.raises(InputError, match="not of all_reduce"):
         read(text, op="all_reduce")
 
@@ -174,23 +174,23 @@ def test_ambiguous_ranks_are_not_guessed(read):
     text = log(ranks=512)
     with pytest.raises(InputError, match=r"line 2: .* fits \d+ to \d+. Give --ranks"):
         read(text)
-    assert teams(read(text, ranks=512)) == [("all_reduce", 512, None)]
+    assert groups(read(text, ranks=512)) == [("all_reduce", 512, None)]
     with pytest.raises(InputError, match="not 8. Correct --ranks"):
         read(text, ranks=8)
 
 
 def test_what_the_log_says_wins_over_options(read):
-    assert teams(read(log(per_node=4), op="all_gather", ranks=8, nodes=2)) == [("all_reduce", 4, 1)]
+    assert groups(read(log(per_node=4), op="all_gather", ranks=8, nodes=2)) == [("all_reduce", 4, 1)]
 
 
-def test_a_shortened_device_list_does_not_shrink_the_team(read):
+def test_a_shortened_device_list_does_not_shrink_the_group(read):
     text = re.sub(r"#  Rank ([2-9]|1\d) .*", "...", log(ranks=16, per_node=8))
-    assert teams(read(text)) == [("all_reduce", 16, None)]
+    assert groups(read(text)) == [("all_reduce", 16, None)]
 
 
 def test_each_test_of_a_log_stands_alone(read):
     found = read(log(per_node=4) + log("broadcast") + log("all_gather", 8, named=False))
-    assert teams(found) == [("all_reduce", 4, 1), ("all_gather", 8, None)]
+    assert groups(found) == [("all_reduce", 4, 1), ("all_gather", 8, None)]
     assert "broadcast" in found.notes[0]
 
 
@@ -263,7 +263,7 @@ PUBLISHED = {
 @pytest.mark.parametrize("number", PUBLISHED)
 def test_published_logs_need_no_options_and_no_telling_name(read, number):
     found = read(next(SHARED.glob(f"{number}-*")).read_bytes())
-    assert (teams(found), len(found.transfers)) == PUBLISHED[number]
+    assert (groups(found), len(found.transfers)) == PUBLISHED[number]
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the published logs are not beside the checkout")

@@ -12,9 +12,9 @@ from piper.cli.profile import app
 from piper.errors import InputError
 from piper.ir.kernels.work import Work
 from profiles import Cluster, load_profile
-from profiles.collectives import lone_team, transfer_cost
+from profiles.collectives import lone_group, transfer_cost
 from profiles.importers.files import read_findings
-from profiles.importers.findings import Hints, Product, Transfer
+from profiles.importers.findings import Hints, TimedKernel, Transfer
 from profiles.importers.merge import merge
 from profiles.kernels import op_seconds
 
@@ -86,8 +86,8 @@ def test_machines_are_never_mixed(read):
     text = "gpu,dtype,m,n,k,seconds\nA100-SXM4,bf16,8,8,8,0.1\nH100-SXM,bf16,8,8,8,0.2\n"
     with pytest.raises(InputError, match="--only gpu=a100-sxm4"):
         read(text)
-    assert [p.seconds for p in read(text, only={"gpu": "A100-SXM4"}).products] == [0.1]
-    assert [p.seconds for p in read(text, device_name="NVIDIA H100 80GB").products] == [0.2]
+    assert [p.seconds for p in read(text, only={"gpu": "A100-SXM4"}).kernels] == [0.1]
+    assert [p.seconds for p in read(text, device_name="NVIDIA H100 80GB").kernels] == [0.2]
 
 
 def test_attention_and_expert_rows_become_work(read):
@@ -96,15 +96,15 @@ def test_attention_and_expert_rows_become_work(read):
         "bf16,bwd,1,2,512,8,4,64,0.001\n"
     )
     dims = ((2, 8, 4, 512, 512, 64, 1),)
-    assert attention.products == [Product("attention_backward", "bf16", dims, 0.001)]
+    assert attention.kernels == [TimedKernel("attention_backward", "bf16", dims, 0.001)]
     experts = read(
         "dtype,tokens,hidden,ffn,topk,experts,tp,ep,routing,seconds\n"
         "bf16,1024,64,256,2,8,2,4,balanced,0.001\nbf16,1024,64,256,2,8,2,4,skewed,0.002\n"
     )
-    assert [p.dims for p in experts.products] == [((2, 256, 256, 64), (2, 256, 64, 128))]
+    assert [p.dims for p in experts.kernels] == [((2, 256, 256, 64), (2, 256, 64, 128))]
 
 
-def test_products_move_their_own_curve_and_nothing_else(read):
+def test_kernels_move_their_own_curve_and_nothing_else(read):
     rows = [f"bf16,{n},{n},{n},{2 * matmul_seconds(H100, n)}" for n in (4096, 6144, 8192)]
     profile = merge(H100, [read("\n".join(["dtype,m,n,k,seconds", *rows]))]).profile
     assert matmul_seconds(profile, 5120) == pytest.approx(2 * matmul_seconds(H100, 5120), rel=0.02)
@@ -113,7 +113,7 @@ def test_products_move_their_own_curve_and_nothing_else(read):
     assert profile.curves["attention"] == H100.curves["attention"]
 
 
-def test_fp32_products_leave_bf16_alone(read):
+def test_fp32_kernels_leave_bf16_alone(read):
     profile = merge(H100, [read("dtype,m,n,k,seconds\nfp32,4096,4096,4096,0.0005\n")]).profile
     assert matmul_seconds(profile, 4096, torch.float32) == pytest.approx(0.0005, rel=1e-3)
     assert matmul_seconds(profile, 4096) == matmul_seconds(H100, 4096)
@@ -155,7 +155,7 @@ def gpu_trace():
 
 def test_a_trace_gives_the_time_of_kernels_not_of_their_launch(read):
     found = read(gzip.compress(gpu_trace().encode()))
-    assert found.products == [Product("matmul", "bf16", ((1, 64, 8, 32),), pytest.approx(4e-4))]
+    assert found.kernels == [TimedKernel("matmul", "bf16", ((1, 64, 8, 32),), pytest.approx(4e-4))]
     tables = merge(H100, [found]).profile.tables.collectives
     assert [(t.op, t.ranks, t.nodes, t.points) for t in tables] == [
         ("all_gather", 2, 2, ((400, 25e-6),)),
@@ -168,11 +168,11 @@ def test_a_trace_from_this_torch(read, tmp_path):
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
         torch.randn(6, 4) @ torch.randn(4, 5)
-        attended = torch.nn.functional.scaled_dot_product_attention(*[query] * 3, is_causal=True)
+        attended = torch.nn.functional.scaled_dot_kernel_attention(*[query] * 3, is_causal=True)
         attended.sum().backward()
     profiler.export_chrome_trace(str(tmp_path / "trace.json"))
     found = read((tmp_path / "trace.json").read_bytes())
-    assert [(p.kind, *p.dims) for p in found.products] == [
+    assert [(p.kind, *p.dims) for p in found.kernels] == [
         ("matmul", (1, 6, 5, 4)),
         ("attention", (1, 2, 2, 16, 16, 8, 1)),
         ("attention_backward", (1, 2, 2, 16, 16, 8, 1)),
@@ -205,7 +205,7 @@ def test_the_command_overlays_just_what_was_measured(write, tmp_path, capfd):
     assert first == {"op": "all_to_all", "ranks": 4, "nodes": 1, "bytes": 1024, "seconds": 2e-5}
     profile = load_profile(out)
     cluster = Cluster(profile)
-    cost = transfer_cost(cluster, "p2p", 2**20, lone_team(cluster, "p2p", 2, 2))
+    cost = transfer_cost(cluster, "p2p", 2**20, lone_group(cluster, "p2p", 2, 2))
     assert cost.total_seconds == pytest.approx(0.5)
     origins = {(t.origin.kind, t.origin.source) for t in profile.tables.collectives}
     assert origins == {("imported", "data.csv")}
@@ -235,6 +235,6 @@ def test_published_traces_and_tables():
     ddp = read_findings(SHARED / "traces" / "a100-2rank-ddp-collective-args.json.gz", Hints())
     assert [(t.op, t.ranks) for t in ddp.transfers] == [("all_reduce", 2)] * 15
     qwen = read_findings(SHARED / "traces" / "h100-qwen-forward-shapes.json.gz", Hints())
-    assert sum(product.kind == "attention" for product in qwen.products) == 24
+    assert sum(kernel.kind == "attention" for kernel in qwen.kernels) == 24
     table = read_findings(SHARED / "hardware" / "attention.csv", Hints(device_name="H100-SXM"))
-    assert len(table.products) == 2316
+    assert len(table.kernels) == 2316

@@ -11,7 +11,7 @@ from piper.cli.profile import app
 from piper.cli.profiling import measuring as command
 from piper.errors import InputError
 from profiles import Cluster, load_profile
-from profiles.collectives import lone_team, transfer_cost
+from profiles.collectives import lone_group, transfer_cost
 from profiles.measure import machine, network
 from profiles.measure.layout import Layout
 
@@ -27,12 +27,12 @@ class Spread:
         ]
 
 
-def test_teams_cover_both_kinds_of_link():
+def test_groups_cover_both_kinds_of_link():
     layout = Layout(nodes=4, per_node=8, cores=96, threads=12, on_cpu=False)
-    teams = [(len(team), layout.span(team)) for team in layout.teams()]
-    assert teams == [(2, 1), (4, 1), (8, 1), (2, 2), (16, 2), (4, 4), (32, 4)]
-    assert layout._replace(nodes=2, per_node=1).teams() == [(0, 1)]
-    assert layout._replace(nodes=1, per_node=1).teams() == []
+    groups = [(len(group), layout.span(group)) for group in layout.groups()]
+    assert groups == [(2, 1), (4, 1), (8, 1), (2, 2), (16, 2), (4, 4), (32, 4)]
+    assert layout._replace(nodes=2, per_node=1).groups() == [(0, 1)]
+    assert layout._replace(nodes=1, per_node=1).groups() == []
 
 
 def test_nodes_must_be_alike(workers):
@@ -74,8 +74,8 @@ def test_links_within_and_between_nodes_are_measured_apart(workers, tmp_path, mo
     for cluster in (Cluster(profile), Cluster(mixed)):
         assert cluster.devices_per_node == 2
         for row in timed:
-            team = lone_team(cluster, row["op"], row["ranks"], row["nodes"])
-            cost = transfer_cost(cluster, row["op"], row["bytes"], team)
+            group = lone_group(cluster, row["op"], row["ranks"], row["nodes"])
+            cost = transfer_cost(cluster, row["op"], row["bytes"], group)
             assert (cost.total_seconds, cost.extrapolated) == (pytest.approx(row["seconds"]), False)
 
 

@@ -11,7 +11,7 @@ from piper.errors import InputError
 from piper.ir.kernels.graph import Graph, Op, Ref, Spec, Sym
 from piper.ir.kernels.kernel import Kernel
 from profiles import SHIPPED, Cluster, kernel_key, load_profile, overlay, save_profile
-from profiles.collectives import lone_team, transfer_cost
+from profiles.collectives import lone_group, transfer_cost
 from profiles.files import MAX_MIB, SHIPPED_FOLDER
 from profiles.format import CollectiveTable, Figure, Host, Tables
 from profiles.kernels import kernel_cost
@@ -33,7 +33,7 @@ def matmul(m, n, k, dtype=torch.bfloat16, first=0):
 
 
 def cost(cluster, op, nbytes, ranks, nodes=1):
-    return transfer_cost(cluster, op, nbytes, lone_team(cluster, op, ranks, nodes))
+    return transfer_cost(cluster, op, nbytes, lone_group(cluster, op, ranks, nodes))
 
 
 def table(points, ranks=8, nodes=1, op="all_reduce"):
@@ -160,11 +160,11 @@ def test_spanning_nodes_needs_a_rate():
     assert cost(Cluster(one_node, inter_node_gbps=8), "p2p", 10**9, 2, 2).total_seconds == 1
 
 
-# Median TFLOP/s of products with m, n, k >= 4096, from NVIDIA's aiconfigurator tables.
+# Median TFLOP/s of matmuls with m, n, k >= 4096, from NVIDIA's aiconfigurator tables.
 @pytest.mark.parametrize(
     ("name", "tflops"), [("a100", 249), ("h100", 712), ("h200", 685), ("b200", 1453)]
 )
-def test_a_large_product_runs_near_the_published_rate(name, tflops):
+def test_a_large_matmul_runs_near_the_published_rate(name, tflops):
     profile = load_profile(name)
     priced = kernel_cost(profile, matmul(8192, 8192, 8192))
     sustained = tflops * profile.device.sustained_share.value
@@ -172,7 +172,7 @@ def test_a_large_product_runs_near_the_published_rate(name, tflops):
     assert priced.extrapolated_seconds == 0
 
 
-def test_an_unaligned_width_slows_a_product_but_an_odd_count_of_tokens_does_not():
+def test_an_unaligned_width_slows_a_matmul_but_an_odd_count_of_tokens_does_not():
     even, tokens, vocab = (
         kernel_cost(H100, matmul(m, n, 4096))
         for m, n in [(4096, 50304), (4095, 50304), (4096, 50257)]
@@ -229,7 +229,7 @@ def test_timed_collectives_are_interpolated():
     assert [c.extrapolated for c in costs] == [True, False, False, False, True]
 
 
-def test_a_timed_collective_scales_other_teams_on_the_same_kind_of_link():
+def test_a_timed_collective_scales_other_groups_on_the_same_kind_of_link():
     plain = Cluster(H100)
     slow = 3 * cost(plain, "all_reduce", 2**30, 32, 4).total_seconds
     profile = with_tables(H100, table([(2**30, slow)], ranks=32, nodes=4))
@@ -250,6 +250,6 @@ def test_fitting_again_gives_the_shipped_profiles(tmp_path):
     assert main([str(DATA), "--out", str(tmp_path)]) == 0
     for name in SHIPPED:
         both = load_profile(tmp_path / f"{name}.json"), load_profile(name)
-        products = [kernel_cost(p, matmul(4096, 1024, 2048)).seconds for p in both]
+        matmuls = [kernel_cost(p, matmul(4096, 1024, 2048)).seconds for p in both]
         gathers = [cost(Cluster(p), "all_gather", 2**28, 32, 4).total_seconds for p in both]
-        assert [products[0], gathers[0]] == pytest.approx([products[1], gathers[1]], rel=0.01)
+        assert [matmuls[0], gathers[0]] == pytest.approx([matmuls[1], gathers[1]], rel=0.01)

@@ -196,8 +196,8 @@ def test_a_real_step_has_the_names_of_the_simulated_one(ran, monkeypatch):
     assert len(simulated) > 6
     for process, stream in simulated:
         assert names[process.replace("simulated", "measured"), stream] == names[process, stream]
-    products = [e for e in tracks["profiled: devices 2-3", "ops"] if "mm" in e["name"]]
-    owners = {event["args"]["instruction"] for event in products}
+    matmuls = [e for e in tracks["profiled: devices 2-3", "ops"] if "mm" in e["name"]]
+    owners = {event["args"]["instruction"] for event in matmuls}
     assert {owner[:13] for owner in owners} == {f"{p}[PP=1, MB={m}]" for p in "FB" for m in "01"}
     assert owners <= {*names["measured: devices 2-3", "compute"]}
     rows = [*csv.DictReader(table.open())]

@@ -72,8 +72,8 @@ def message(channel, nbytes, stream="pp"):
     return ir.Send(*fields), ir.Receive(*fields)
 
 
-def pair(*teams, plans=(0, 1)):
-    return Channel("pair", teams or ((0, 1),), plans)
+def pair(*groups, plans=(0, 1)):
+    return Channel("pair", groups or ((0, 1),), plans)
 
 
 def program(*plans, buckets=(), resident=()):
@@ -211,11 +211,11 @@ def two_stages(groups, seed):
     devices = [tuple(stage * 4 + d for d in group) for stage in (0, 1) for group in groups]
     channels = {}
 
-    def channel(name, teams, mine):
-        teams = tuple(team for team in teams if set(team) & set(mine))
-        members = {device for team in teams for device in team}
+    def channel(name, groups, mine):
+        groups = tuple(group for group in groups if set(group) & set(mine))
+        members = {device for group in groups for device in group}
         plans = tuple(index for index, own in enumerate(devices) if members & set(own))
-        return channels.setdefault((name, teams), Channel(name, teams, plans))
+        return channels.setdefault((name, groups), Channel(name, groups, plans))
 
     plans = []
     for mine in devices:
@@ -315,8 +315,8 @@ def test_the_optimizer_goes_at_the_speed_of_memory_unless_it_was_timed():
 def test_expert_load_scales_traffic_and_memory(rows, limit):
     routing = Routing("r", rows)
     routed = Buffer("rows", Spec((Sym("n"),), torch.uint8), routing=routing)
-    team = pair((0, 1, 2, 3), plans=(0,))
-    dispatch = ir.Collective(ORIGIN, "ep", team, "ep", "all_to_all", buffer(rows), routed, routing)
+    group = pair((0, 1, 2, 3), plans=(0,))
+    dispatch = ir.Collective(ORIGIN, "ep", group, "ep", "all_to_all", buffer(rows), routed, routing)
     even, uneven = (run(((0, 1, 2, 3), [dispatch]), expert_load=load) for load in (1, 2))
     assert uneven.step_seconds == pytest.approx(2 * even.step_seconds)
     assert uneven.peak_memory_bytes == 2 * rows
@@ -325,8 +325,8 @@ def test_expert_load_scales_traffic_and_memory(rows, limit):
 
 def test_extrapolation_is_the_share_of_time_that_was_not_measured():
     def share(ranks):
-        team = pair(tuple(range(ranks)), plans=(0,))
-        plans = program((team.teams[0], [reduce(team, 2**24)]))
+        group = pair(tuple(range(ranks)), plans=(0,))
+        plans = program((group.groups[0], [reduce(group, 2**24)]))
         return simulate(plans, Cluster(load_profile("h100"))).extrapolated
 
     assert [share(8), share(64), share(1024)] == [0, 0, 1]

@@ -66,7 +66,7 @@ def test_unusual_forward_passes(workers, name):
 
 
 class Staged(nn.Module):
-    """Annotated by hand, with routing of its own and PyTorch's grouped product."""
+    """Annotated by hand, with routing of its own and PyTorch's grouped matmul."""
 
     def __init__(self):
         super().__init__()

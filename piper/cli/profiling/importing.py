@@ -61,14 +61,14 @@ def _data(result: Imported) -> dict[str, Any]:
 
 
 def _rows(result: Imported) -> dict[str, str]:
-    teams: dict[str, list[Transfer]] = defaultdict(list)
+    groups: dict[str, list[Transfer]] = defaultdict(list)
     for timed in result.transfers:
         nodes = several(timed.nodes or 1, "node")
-        teams[f"{timed.op}, {timed.ranks} ranks on {nodes}"].append(timed)
+        groups[f"{timed.op}, {timed.ranks} ranks on {nodes}"].append(timed)
     rows = {}
-    for team, transfers in teams.items():
+    for group, transfers in groups.items():
         largest = max(transfers, key=lambda timed: (timed.bytes, -timed.seconds))
-        rows[team] = (
+        rows[group] = (
             f"{len(transfers)} times, from {min(timed.bytes for timed in transfers):,} to "
             f"{largest.bytes:,} bytes, which take {seconds_text(largest.seconds)}"
         )

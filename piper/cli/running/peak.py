@@ -11,7 +11,7 @@ from piper.ir.plan import Program
 from profiles import SHIPPED, load_profile
 from profiles.kernels import peak_flops
 
-# On a busy CPU only the smaller product ends before the process is interrupted.
+# On a busy CPU only the smaller matmul ends before the process is interrupted.
 _SIZES = {"cpu": (256, 512), "cuda": (4096,)}
 _TRIES = 5
 
@@ -23,7 +23,7 @@ def peak_flops_per_second(program: Program, pool: Pool) -> float:
     for bucket in (bucket for plan in program.plans for bucket in plan.buckets):
         numel[bucket.weights.spec.dtype] += bucket.weights.spec.numel()
     dtype = numel.most_common(1)[0][0]
-    name, rate = max(pool.call("apply", [(_fastest_product, dtype)] * pool.size))
+    name, rate = max(pool.call("apply", [(_fastest_matmul, dtype)] * pool.size))
     words = name.lower().replace("-", " ").split()
     # These are slower parts under the same name.
     if words and not {"pcie", "nvl"} & {*words}:

@@ -51,12 +51,12 @@ class FunctionSource(Source):
         return self._batch
 
     def _check_keys(self) -> None:
-        job, mend = self.job, "The function's arguments go under [model.args]."
+        job, fix = self.job, "The function's arguments go under [model.args]."
         for key in job.model.shape:
             error = unknown_key(job.places, "model", key, ModelTable.model_fields)
-            raise InputError(f"{error} {mend}")
+            raise InputError(f"{error} {fix}")
         if job.model.seq_len:
-            raise job.places.error("model.seq_len", f"the example batch sets seq_len. {mend}")
+            raise job.places.error("model.seq_len", f"the example batch sets seq_len. {fix}")
 
     def _call(self) -> tuple[nn.Module, Batch]:
         self._function.check(self.job.places, "model.name", "model.args")

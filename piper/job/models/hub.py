@@ -113,12 +113,12 @@ def _downloaded(name: str) -> Path | None:
 
 
 def load_tokenizer(name: str) -> Any:
-    mend = 'Set tokenizer under [train] to a Hugging Face id or folder, or to "bytes".'
-    with _explained(f"cannot load a tokenizer from {shown(Path(name))}", mend):
+    fix = 'Set tokenizer under [train] to a Hugging Face id or folder, or to "bytes".'
+    with _explained(f"cannot load a tokenizer from {shown(Path(name))}", fix):
         tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # For a folder with a configuration alone, transformers makes up a tokenizer with no words.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise InputError(f"{shown(Path(name))} has no tokenizer. {mend}")
+        raise InputError(f"{shown(Path(name))} has no tokenizer. {fix}")
     return tokenizer
 
 
@@ -127,13 +127,13 @@ def _config(name: str) -> Any:
     if path.is_absolute():
         if not _is_file(name) and not _is_file(str(path / "config.json")):
             raise InputError(f"{shown(path)} is neither a file nor a folder with a config.json.")
-        failure, mend = f"cannot read a model's configuration from {shown(path)}", ""
+        failure, fix = f"cannot read a model's configuration from {shown(path)}", ""
     else:
         failure = f"'{name}' is no preset or folder, and could not be had from Hugging Face"
-        mend = f"Or use a preset. {suggest(name.rpartition('/')[2].lower(), PRESETS)}"
-    transformers = _transformers(f"{failure} without transformers. {mend}\n")
+        fix = f"Or use a preset. {suggest(name.rpartition('/')[2].lower(), PRESETS)}"
+    transformers = _transformers(f"{failure} without transformers. {fix}\n")
     check_transformers()
-    with _explained(failure, mend):
+    with _explained(failure, fix):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(
@@ -153,8 +153,8 @@ def _transformers(context: str = "") -> Any:
     try:
         import transformers
     except ImportError:
-        mend = "For Hugging Face's models and tokenizers: pip install transformers"
-        raise InputError(context + mend) from None
+        fix = "For Hugging Face's models and tokenizers: pip install transformers"
+        raise InputError(context + fix) from None
     return transformers
 
 
@@ -172,7 +172,7 @@ def _without_bars() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explained(failure: str, mend: str = "") -> Iterator[None]:
+def _explained(failure: str, fix: str = "") -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -181,5 +181,5 @@ def _explained(failure: str, mend: str = "") -> Iterator[None]:
         cause = " ".join(str(error).strip().split("\n")[:2])
         if "trust_remote_code" in str(error):
             cause = "It needs code of its own, which Piper does not run."
-            mend = "Build it in a file.py:function."
-        raise InputError(f"{failure}.\n  {cause[:400]}\n{mend}".rstrip()) from None
+            fix = "Build it in a file.py:function."
+        raise InputError(f"{failure}.\n  {cause[:400]}\n{fix}".rstrip()) from None

@@ -64,20 +64,20 @@ def records(path: Path, key: str) -> Iterator[str]:
 
 
 def _text_of(line: str, key: str) -> str:
-    mend = f'Each line must be one object, such as {{"{key}": "..."}}.'
+    fix = f'Each line must be one object, such as {{"{key}": "..."}}.'
     try:
         record = json.loads(line, strict=False)
     except (ValueError, RecursionError) as error:
         placed = isinstance(error, json.JSONDecodeError) and f"{error.msg} at column {error.colno}"
         cause = placed or error
-        raise InputError(f"this is not JSON ({cause}). {mend}") from None
+        raise InputError(f"this is not JSON ({cause}). {fix}") from None
     if not isinstance(record, dict):
-        raise InputError(f"this is no JSON object. {mend}")
+        raise InputError(f"this is no JSON object. {fix}")
     if key not in record:
         known = suggest(key, record) if record else ""
         raise InputError(f"it has no '{key}'. Set text_key under [train]. {known}".rstrip())
     if not isinstance(text := record[key], str):
-        raise InputError(f"'{key}' is {json.dumps(text)[:40]}, not text. {mend}")
+        raise InputError(f"'{key}' is {json.dumps(text)[:40]}, not text. {fix}")
     if re.search("[\ud800-\udfff]", text):
         raise InputError(f"'{key}' has half of a surrogate pair, which is no character. Remove it.")
     return text

@@ -65,16 +65,16 @@ class Feeder:
         positions = [self.position + at * self._size for at in range(len(orders) + ahead)]
         if unread := [p for p in positions[: len(orders)] if p not in self._counts]:
             self._call([[]] * self._training.pool.size, unread)
-        helpings, fault = [], None
+        batch_parts, fault = [], None
         for position in positions[: len(orders)]:
             try:
-                helpings.append(self._training.helpings(position, self._counted(position)))
+                batch_parts.append(self._training.batch_parts(position, self._counted(position)))
             except PiperError as error:
                 fault = error
                 break
         unread = [p for p in positions[len(orders) :] if p not in self._counts and not fault]
         work = [
-            [(order, each[rank]) for order, each in zip(orders, helpings, strict=False)]
+            [(order, each[rank]) for order, each in zip(orders, batch_parts, strict=False)]
             for rank in range(self._training.pool.size)
         ]
         results = [*map(self._training.taken, zip(*self._call(work, unread), strict=True))]

@@ -8,7 +8,7 @@ import torch
 
 from piper.capture.batch import BatchForm, Inputs, LossWeight, counted
 from piper.errors import PiperError
-from piper.runtime.feeds import Counts, Helping, Share
+from piper.runtime.feeds import Counts, BatchPart, Share
 from piper.training.data.order import Data, fingerprint
 from piper.training.indices import IndexCheck
 
@@ -57,13 +57,13 @@ class ShareReader:
         except PiperError as error:
             return error
 
-    def share(self, helping: Helping) -> Share:
-        rows = self._waiting.pop(helping.position)
-        if helping.sources != [*self.microbatches]:
-            parts = [self._rows(helping.position, source, 1) for source in helping.sources]
+    def share(self, part: BatchPart) -> Share:
+        rows = self._waiting.pop(part.position)
+        if part.sources != [*self.microbatches]:
+            parts = [self._rows(part.position, source, 1) for source in part.sources]
             rows = {name: torch.cat([part[name] for part in parts]) for name in rows}
         rows, whole = ({n: t[n] for n in self.fed & t.keys()} for t in (rows, self.whole))
-        return Share(rows, whole, helping.weights)
+        return Share(rows, whole, part.weights)
 
     def _rows(self, position: int, first: int, count: int) -> Inputs:
         return self.data.rows(position + first * self.samples, count * self.samples)

@@ -35,7 +35,7 @@ def save_checkpoint(
             f"A checkpoint's notes must be a dict that JSON can hold: {error}."
         ) from None
     with drafted(folder) as draft:
-        calls = [(draft.data_file(rank), names) for rank, names in enumerate(weights.speakers)]
+        calls = [(draft.data_file(rank), names) for rank, names in enumerate(weights.owners)]
         saved = [share for share in weights.on_workers(shares.save_share, calls) if share]
         spare = (whole_box(name, tensor) for name, tensor in weights.spare_tensors())
         written: dict[str, list[Written]] = defaultdict(list)
@@ -153,12 +153,12 @@ def load_checkpoint(weights: Weights, folder: Path, groups: bool = True) -> Mani
 
 
 def _check_fit(weights: Weights, stored: Mapping[str, Stored]) -> None:
-    mend = "It is another model's."
+    fix = "It is another model's."
     for name, tensor in weights.entries.items():
         if name not in stored:
-            raise InputError(f"it has no {name}. {mend}")
+            raise InputError(f"it has no {name}. {fix}")
         if stored[name].shape != tensor.shape:
             shapes = f"{list(stored[name].shape)} there, and {list(tensor.shape)} here"
-            raise InputError(f"{name} is {shapes}. {mend}")
+            raise InputError(f"{name} is {shapes}. {fix}")
     for name in sorted(stored.keys() - weights.entries.keys()):
-        raise InputError(f"it has {name}, which this model lacks. {mend}")
+        raise InputError(f"it has {name}, which this model lacks. {fix}")

@@ -45,7 +45,7 @@ def save_share(state: State, path: Path, names: Collection[str]) -> Saved:
     """Write this device's share of the tensors `names`, and of the optimizer's state."""
     boxes, kept = state.owned(names), {}
     for name, group, parameter, entries in _optimized(state):
-        if name and not state.speaks_for(name):
+        if name and not state.owns(name):
             continue
         stretch, kept[name] = state.stretches.get(name), Kept(_settings(group), {}, {})
         for key, value in entries.items():

@@ -29,7 +29,7 @@ class Weights:
     `entries` are the model's tensors that are saved, under their first names, and `aliases` leads
     there from each name in its state dict. The `spare` ones never change, and no worker has them
     exactly: they are unused, or held in a narrower type. For each worker, `holders` names what it
-    holds, and `speakers` what it is asked for.
+    holds, and `owners` what it is asked for.
     """
 
     def __init__(
@@ -64,10 +64,10 @@ class Weights:
         self.spare = self.entries.keys() - exact
         # Their files may be replaced while we run, as by an export to the same folder.
         self._replaced = {n: self._found[n].whole() for n in self.spare & self._found.keys()}
-        self.speakers: list[set[str]] = []
+        self.owners: list[set[str]] = []
         spoken: set[str] = set()
         for plan, names in zip(plans, self.holders, strict=True):
-            self.speakers.append(names & exact - spoken)
+            self.owners.append(names & exact - spoken)
             spoken.update(constant.name for constant in (plan.constants if plan else ()))
 
     def on_workers(
@@ -106,7 +106,7 @@ class Weights:
     def whole(self, names: Collection[str], gradients: bool = False) -> dict[str, Tensor]:
         """Whole tensors in the model's own types, or gradients in the type of their sums."""
         tensors = {n: t.cpu().clone() for n, t in self._initial(self.spare.intersection(names))}
-        calls = [(spoken.intersection(names), gradients) for spoken in self.speakers]
+        calls = [(spoken.intersection(names), gradients) for spoken in self.owners]
         for box in itertools.chain(*filter(None, self.on_workers(State.owned, calls))):
             if box.name not in tensors:
                 like = self.entries[box.name]
