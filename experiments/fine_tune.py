@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from piper.cli.running.train import Options, train
+from piper.cli.running.train import RunOptions, train
 from piper.job import Job, load_job
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -21,7 +21,7 @@ _EVAL_BATCHES = 3
 
 
 def _run(job: Job, out: Path | None) -> Any:
-    options = Options(out, None, "cpu", "spawn", None, report=False, kernels=False)
+    options = RunOptions(out, None, "cpu", "spawn", None, report=False, kernels=False)
     return train(job, job.fixed_strategy(), options).data
 
 

@@ -1,6 +1,7 @@
 """Writing results to files."""
 
 import contextlib
+import fcntl
 import json
 import math
 import os
@@ -56,12 +57,42 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
 
 
-def write_text(path: Path, text: str | Iterable[str]) -> None:
+@contextlib.contextmanager
+def writing(what: object) -> Iterator[None]:
+    """Report a failure to write `what`, a path or a few words, as a failure of the run."""
     try:
-        with (
-            replacing(path) as draft,
-            draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
-        ):
-            file.writelines([text] if isinstance(text, str) else text)
+        yield
     except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}.") from None
+        raise RunError(f"Cannot write {what}: {error.strerror or error}.") from None
+
+
+def write_text(path: Path, text: str | Iterable[str]) -> None:
+    with (
+        writing(path),
+        replacing(path) as draft,
+        draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
+    ):
+        file.writelines([text] if isinstance(text, str) else text)
+
+
+@contextlib.contextmanager
+def sole_use(path: Path, refusal: str) -> Iterator[None]:
+    """Hold a file or folder against other processes, where the file system has such locks."""
+    descriptor = os.open(path, os.O_RDWR if path.is_file() else os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(refusal) from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def check_version(where: object, version: int, latest: int) -> None:
+    if version > latest:
+        raise InputError(
+            f"{where}: this has format version {version}, and this Piper reads up to {latest}. "
+            "Upgrade Piper."
+        )

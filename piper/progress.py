@@ -24,10 +24,10 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-class Task:
+class Progress:
     """Work of `total` parts, or of an unknown number."""
 
-    def __init__(self, total: int | None, show: Callable[["Task"], None]) -> None:
+    def __init__(self, total: int | None, show: Callable[["Progress"], None]) -> None:
         self.total = total
         self.done = 0
         self.detail = ""
@@ -47,13 +47,13 @@ class Task:
 
 
 @contextlib.contextmanager
-def progress(label: str, total: int | None = None) -> Iterator[Task]:
+def progress(label: str, total: int | None = None) -> Iterator[Progress]:
     with (_bar if sys.stderr.isatty() else _lines)(label, total) as show:
-        yield Task(total, show)
+        yield Progress(total, show)
 
 
 @contextlib.contextmanager
-def _bar(label: str, total: int | None) -> Iterator[Callable[[Task], None]]:
+def _bar(label: str, total: int | None) -> Iterator[Callable[[Progress], None]]:
     columns = (
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
@@ -69,10 +69,10 @@ def _bar(label: str, total: int | None) -> Iterator[Callable[[Task], None]]:
 
 
 @contextlib.contextmanager
-def _lines(label: str, total: int | None) -> Iterator[Callable[[Task], None]]:
+def _lines(label: str, total: int | None) -> Iterator[Callable[[Progress], None]]:
     last = -math.inf
 
-    def show(task: Task) -> None:
+    def show(task: Progress) -> None:
         nonlocal last
         if task.done == task.total or time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
             last = time.monotonic()

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from piper.errors import InputError, suggest
-from piper.files import replacing
+from piper.files import check_version, replacing
 from piper.inputs.json_files import read_json
 from profiles.format import VERSION, Profile, Tables
 
@@ -92,11 +92,7 @@ def _read(path: Path) -> Profile:
     data = read_json(path, "profile", MAX_MIB)
     if not isinstance(data, dict) or type(data.get("version")) is not int:
         raise InputError(f'{path}: a profile is a JSON object with "version": {VERSION}.')
-    if data["version"] > VERSION:
-        raise InputError(
-            f"{path}: this profile has version {data['version']}, and this Piper reads up to "
-            f"{VERSION}. Upgrade Piper."
-        )
+    check_version(path, data["version"], VERSION)
     return _validated(data, str(path))
 
 

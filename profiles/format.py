@@ -27,13 +27,13 @@ Count = Annotated[int, Field(ge=1, le=2**24, strict=True)]
 Text = Annotated[str, Field(max_length=2000)]
 
 
-class Section(BaseModel):
+class ProfileSection(BaseModel):
     """A JSON object of the file."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Origin(Section):
+class Origin(ProfileSection):
     """How a number was got. `source` says from what, or names keys of the profile's `credits`."""
 
     kind: OriginKind
@@ -45,7 +45,7 @@ class Origin(Section):
         return self.kind in ("fitted", "measured", "imported")
 
 
-class Figure(Section):
+class Figure(ProfileSection):
     """One number with its origin."""
 
     value: Amount
@@ -60,21 +60,21 @@ ZERO = Figure.of(0, "assumed")
 ONE = Figure.of(1, "assumed")
 
 
-def _require(section: Section, least: float, *names: str) -> None:
+def _require(section: ProfileSection, least: float, *names: str) -> None:
     for name in names:
         figure = getattr(section, name)
         if figure is not None and figure.value < least:
             raise ValueError(f"{name} must be at least {least:g}")
 
 
-class Device(Section):
+class Device(ProfileSection):
     """One device. Memory-bound ops move `memory_efficiency` of `memory_bytes_per_second`.
     On strided or broadcast operands they write at most `strided_elements_per_second`.
 
     Tensors cannot have `context_bytes` of the memory, the libraries' `workspace_bytes` or the
     buffers of communicators, nor the share `allocator_headroom` of the rest.
 
-    Under a lasting load, products run at `sustained_share` of the rate of their curves. One
+    Under a lasting load, matmuls run at `sustained_share` of the rate of their curves. One
     whose rows do not start at multiples of 16 bytes takes `unaligned_slowdown` times as long.
     """
 
@@ -104,7 +104,7 @@ class Device(Section):
         return self
 
 
-class Host(Section):
+class Host(ProfileSection):
     """What the host spends on each op, view op, instruction, communication and step.
 
     `communication_seconds` and the ops of a kernel come on top of `instruction_seconds`.
@@ -117,7 +117,7 @@ class Host(Section):
     step_seconds: Figure = ZERO
 
 
-class Cores(Section):
+class Cores(ProfileSection):
     """The cores that the CPU ranks of a node share, and how many a rank keeps busy."""
 
     count: Figure
@@ -130,7 +130,7 @@ class Cores(Section):
         return self
 
 
-class Curve(Section):
+class Curve(ProfileSection):
     """A fitted formula, with the least and greatest value of each dimension in its data."""
 
     origin: Origin
@@ -142,7 +142,7 @@ class Curve(Section):
 
 
 class KernelCurve(Curve):
-    """The time of a product, whose outputs each sum `depth` terms. See `profiles.kernels`."""
+    """The time of a matmul, whose outputs each sum `depth` terms. See `profiles.kernels`."""
 
     efficiency: Positive
     floor_seconds: Amount = 0.0
@@ -171,7 +171,7 @@ class CollectiveCurve(Curve):
     ring_only: bool = False
 
 
-class Link(Section):
+class Link(ProfileSection):
     """One kind of link, of which `devices_per_link` neighbouring devices share one.
 
     The rate is for one direction: of one link within a node, and of all a node's NICs across
@@ -189,7 +189,7 @@ class Link(Section):
         return self
 
 
-class Communicator(Section):
+class Communicator(ProfileSection):
     """The device memory that one communicator holds on each of its members.
 
     One that runs collectives holds `collective_bytes`. Messages and all-to-all add `peer_bytes`
@@ -201,7 +201,7 @@ class Communicator(Section):
     remote_bytes: Figure = ZERO
 
 
-class Network(Section):
+class Network(ProfileSection):
     """Without `inter_node`, a job must fit in one node or be given a rate."""
 
     devices_per_node: Count
@@ -210,7 +210,7 @@ class Network(Section):
     communicator: Communicator = Communicator()
 
 
-class Interference(Section):
+class Interference(ProfileSection):
     """Factors on the time of kernels during communication, and of communication during kernels.
 
     `waiting` takes the place of `matmul` while a send, receive or collective waits for a peer.
@@ -227,7 +227,7 @@ class Interference(Section):
         return self
 
 
-class CollectiveTable(Section):
+class CollectiveTable(ProfileSection):
     """Timed `points`, each (bytes as nccl-tests counts them, seconds), of one group alone."""
 
     op: Operation
@@ -246,7 +246,7 @@ class CollectiveTable(Section):
         return self
 
 
-class Tables(Section):
+class Tables(ProfileSection):
     """Timings that take the place of curves. `kernels` holds seconds by `kernel_key`.
 
     `optimizer_seconds_per_byte` is for a byte of master weights, clipping included. The host spends
@@ -259,7 +259,7 @@ class Tables(Section):
     optimizer_seconds_per_parameter: Figure = ZERO
 
 
-class Profile(Section):
+class Profile(ProfileSection):
     """What one kind of hardware costs. Treat it as immutable: prices are cached by identity."""
 
     version: Literal[1] = 1

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from piper.cluster.pool import Pool
+from piper.machine import usable_cores
 from piper.runtime.backends import current_backends
-from piper.runtime.cpu import usable_cores
 from profiles.measure import device
 
 # These only change what NCCL prints.

@@ -4,17 +4,13 @@ import contextlib
 import functools
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
-
-import torch
 
 from piper.capture.cache import cache_folder
 from piper.cluster import start_workers
-from piper.cluster.capacity import host_memory_bytes
 from piper.cluster.pool import Pool
 from piper.errors import InputError, suggest
 from piper.ir.plan import Program
-from piper.runtime.cpu import usable_cores
+from piper.machine import gpu_count, host_memory_bytes, local_kind, usable_cores
 from profiles.files import load_profile, save_profile
 from profiles.format import VERSION, Figure, Profile
 from profiles.identity import cluster_identity, identity
@@ -22,15 +18,6 @@ from profiles.measure import machine
 
 _KINDS = ("cpu", "cuda")
 _MOST_KERNELS = 50_000
-
-
-def local_kind() -> Literal["cpu", "cuda"]:
-    return "cuda" if torch.cuda.device_count() else "cpu"
-
-
-def local_devices() -> int:
-    """This machine's GPUs or, without any, the cores that this process may use."""
-    return torch.cuda.device_count() or usable_cores()
 
 
 class LocalProfile:
@@ -97,7 +84,7 @@ def _completed(
 
 def _hosted_ranks(kind: str, devices: int) -> int:
     """How many of `devices` to start, or with 0, as many as fit. One core can host a pair."""
-    most = max(2, usable_cores()) if kind == "cpu" else max(1, torch.cuda.device_count())
+    most = max(2, usable_cores()) if kind == "cpu" else max(1, gpu_count())
     return min(devices or (2 if kind == "cpu" else most), most)
 
 

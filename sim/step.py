@@ -18,7 +18,7 @@ from profiles.kernels import peak_flops
 from sim.costs import Costs
 from sim.events.device import DeviceLog, SimDevice
 from sim.events.flows import Activity
-from sim.events.streams import Rendezvous
+from sim.events.streams import SimChannel
 from sim.events.tasks import CommTask, ComputeTask, Conditions, Tasks
 from sim.events.timeline import timeline_of
 from sim.events.topology import Topology
@@ -143,7 +143,7 @@ def _run(
     communicating = [Activity(_waiting_weight(costs)) for _ in program.plans]
     penalty = costs.communication_slowdown - 1
     channels = {
-        channel: Rendezvous(env, channel.plans, communicating, computing, penalty)
+        channel: SimChannel(env, channel.plans, communicating, computing, penalty)
         for channel in program.channels
     }
     devices = [

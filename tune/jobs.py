@@ -13,8 +13,8 @@ from optuna.storages import BaseStorage
 from piper.errors import InputError, RunError
 from piper.job import Job
 from piper.job.tables import LOCAL
+from piper.machine import usable_cores
 from piper.progress import note
-from piper.runtime.cpu import usable_cores
 from tune.defaults import STUDY, VALIDATE
 from tune.report import outputs
 from tune.report.pictures import write_pictures
@@ -23,7 +23,7 @@ from tune.search.journal import journal_at
 from tune.search.loop import Budget
 from tune.searching import searched
 from tune.setting import TuningSetup, setting_of
-from tune.validate.validator import Proving
+from tune.validate.validator import Validator
 
 _MOST_DEVICES = 2**20
 
@@ -52,7 +52,7 @@ def tune_job(
     # Workers that only time kernels need no Ray, and plain processes start sooner.
     launcher = launcher or (None if validate or address else "spawn")
     with _storage(job, folder) as storage, setting_of(job, launcher, address) as setting:
-        proving = Proving(setting) if validate else None
+        proving = Validator(setting) if validate else None
         budget = replace(budget, cores=1) if setting.measure else budget  # the workers have them
         others = [size for size in sizes if size != setting.problem.devices]
         result = searched(setting, _share(budget, 1 + len(others)), seed, storage)
@@ -113,11 +113,7 @@ def _sized(job: Job, sizes: Sequence[int]) -> tuple[Job, list[int]]:
             "--sizes needs a profile of a cluster, and 'local' is this machine alone. Give "
             "--profile a shipped one, or a file from piper-profile measure."
         )
-    return _on(job, job.cluster.devices or max(sizes)), sorted({*sizes})
-
-
-def _on(job: Job, devices: int) -> Job:
-    return replace(job, cluster=job.cluster.model_copy(update={"devices": devices}))
+    return job.changed(cluster={"devices": job.cluster.devices or max(sizes)}), sorted({*sizes})
 
 
 @contextlib.contextmanager
@@ -145,8 +141,7 @@ def _other_size(
 ) -> Size:
     """The same global batch on another number of devices, in simulation alone."""
     job, problem = setting.job, replace(setting.problem, devices=devices)
-    train = job.train.model_copy(update={"global_batch": job.global_batch})
-    job = replace(_on(job, devices), train=train)
+    job = job.changed(cluster={"devices": devices}, train={"global_batch": job.global_batch})
     try:
         result = searched(replace(setting, job=job, problem=problem), budget, seed, storage)
     except InputError as error:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from piper.ir.mesh import AXES
 from piper.ir.plan import Program
 from piper.job import Job
-from piper.job.cluster import check_cluster, stored_profile
-from piper.job.local import local_kind_for, on_this_host
+from piper.job.cluster import check_cluster, cluster_of, on_this_host, stored_profile
 from piper.job.optimizer import check_groups
 from piper.job.tables import LOCAL
+from piper.machine import gpu_count, local_kind, usable_cores
 from piper.progress import note, progress
 from piper.schedules.strategy import Strategy
 from profiles import SHIPPED, Cluster, Profile, load_profile
-from profiles.local import LocalProfile, local_devices, local_kind
+from profiles.local import LocalProfile
 from tune.search.evaluate import Pricing
 from tune.space.diagnosis import valid_space
 from tune.space.problem import Problem
@@ -46,11 +46,11 @@ def setting_of(
     stored = None if job.cluster.profile == LOCAL else stored_profile(job)
     devices = _devices(job, stored)
     if "directives" not in job.strategy and not job.cluster.devices:
-        job = replace(job, cluster=job.cluster.model_copy(update={"devices": devices}))
+        job = job.changed(cluster={"devices": devices})
     notes: tuple[str, ...] = ()
     kind: str | None = "cpu" if stored and stored.device.kind == "cpu" else None
     if address is None:
-        kind = stored.device.kind if stored else local_kind_for(devices)
+        kind = stored.device.kind if stored else local_kind(devices)
         check_cluster(job, devices)
         job, notes = on_this_host(job, devices)
         for remark in notes:
@@ -63,7 +63,7 @@ def setting_of(
     # local profile to be measured.
     problem = Problem(
         subject,
-        _cluster(job, stored or load_profile(SHIPPED[0])),
+        cluster_of(job, stored or load_profile(SHIPPED[0])),
         devices,
         job.strategy,
         job.search,
@@ -79,19 +79,13 @@ def setting_of(
         local = LocalProfile(kind)
 
         def measure(programs: Sequence[Program], report: Callable[[str], None]) -> Cluster:
-            return _cluster(job, local.covering(programs, workers.pool(), report))
+            return cluster_of(job, local.covering(programs, workers.pool(), report))
 
         with progress("Starting workers and measuring this machine") as task:
             cluster = measure([], lambda doing: task.update(0, detail=doing))
         yield TuningSetup(
             job, replace(problem, cluster=cluster, measured=True), measure, workers, notes
         )
-
-
-def _cluster(job: Job, profile: Profile) -> Cluster:
-    wanted = job.cluster
-    with job.places.blame("cluster"):
-        return Cluster(profile, wanted.devices_per_node, wanted.memory_gib, wanted.inter_node_gbps)
 
 
 def _devices(job: Job, stored: Profile | None) -> int:
@@ -103,10 +97,9 @@ def _devices(job: Job, stored: Profile | None) -> int:
         return job.cluster.devices
     if stored:
         usual = job.cluster.devices_per_node or stored.network.devices_per_node
-    elif local_kind() == "cuda":
-        usual = local_devices()
     else:
-        usual = min(2 ** (local_devices().bit_length() - 1), _MOST_CPU_RANKS_BY_DEFAULT)
+        on_cpu = min(2 ** (usable_cores().bit_length() - 1), _MOST_CPU_RANKS_BY_DEFAULT)
+        usual = gpu_count() or on_cpu
     least = job.fixed_strategy().devices
     open_degrees = {*AXES} - job.strategy.keys()
     return usual if open_degrees and usual % least == 0 else least

@@ -6,9 +6,9 @@ import psutil
 import torch
 
 from piper.cluster import start_workers
-from piper.cluster.capacity import MAX_CPU_RANKS, host_memory_bytes
 from piper.cluster.pool import Pool
 from piper.errors import InputError
+from piper.machine import host_memory_bytes, most_ranks
 from piper.runtime.worker import Worker
 from profiles import Profile
 
@@ -57,9 +57,9 @@ class Workers:
     def hardware(self, kind: str) -> Hardware:
         """What there is of `kind`. Of a cluster too small for the job, one device is counted."""
         if self.address is None:
-            gpus = torch.cuda.device_count() if kind == "cuda" else 0
-            ranks = gpus if kind == "cuda" else MAX_CPU_RANKS
-            return Hardware(ranks, torch.cuda.get_device_name(0) if gpus else None)
+            ranks = most_ranks(kind)
+            name = torch.cuda.get_device_name(0) if kind == "cuda" and ranks else None
+            return Hardware(ranks, name)
         try:
             pool = self.pool()
         except InputError:

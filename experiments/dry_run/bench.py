@@ -15,7 +15,7 @@ from experiments.subjects import meta_subject
 from piper.capture.subject import Subject
 from piper.cluster import Pool, start_workers
 from piper.ir.plan import Program
-from piper.runtime.worker import Order
+from piper.runtime.worker import StepRequest
 from piper.training.storage.weights import Weights
 from piper.training.training import Training
 
@@ -73,6 +73,8 @@ def batch_of(subject: Subject) -> dict[str, Tensor]:
 def watched_step(training: Training, step: Callable[..., Any]) -> list[Any]:
     """What `step`, one of those in `watching`, returns on each of the program's devices."""
     shares, _ = training.shares(batch_of(training.subject), training.plans)
-    results = training.run("apply", [(step, Order(training.steps), share) for share in shares])
+    results = training.run(
+        "apply", [(step, StepRequest(training.steps), share) for share in shares]
+    )
     training.steps += 1
     return results[: training.program.devices]

@@ -15,7 +15,7 @@ from piper.ir import instructions as ir
 from piper.ir.kernels.graph import Op
 from piper.runtime.feeds import Share
 from piper.runtime.interpreter import Bound, Frame, Interpreter
-from piper.runtime.worker import Order, Worker
+from piper.runtime.worker import StepRequest, Worker
 
 # What a step does before its first instruction and after its last.
 START, END = "(start of the step)", "(end of the step)"
@@ -32,14 +32,14 @@ def prepare(worker: Worker, memory_bytes: int, expert_load: float) -> None:
     os.environ[LOAD_VARIABLE] = str(expert_load)
 
 
-def logged_step(worker: Worker, order: Order, share: Share) -> list[tuple[str, Call]]:
+def logged_step(worker: Worker, order: StepRequest, share: Share) -> list[tuple[str, Call]]:
     _marks.clear()
     _mark(START)
     worker.step(order, share)
     return list(_attributed())
 
 
-def sanitized_step(worker: Worker, order: Order, share: Share) -> list[str]:
+def sanitized_step(worker: Worker, order: StepRequest, share: Share) -> list[str]:
     """The races of one step. Some ops take other paths meanwhile, so its launches do not count."""
     from experiments.dry_run.races import sanitized
 

@@ -116,8 +116,8 @@ def unload(_: Worker) -> None:
 @functools.cache
 def _mesh(device_type: str, groups: tuple[tuple[int, ...], ...]) -> DeviceMesh:
     backend = "nccl" if device_type == "cuda" else "gloo"
-    groups = {group: dist.new_group(list(group), backend=backend) for group in groups}
-    (group,) = (group for group, group in groups.items() if dist.get_rank() in group)
+    made = {ranks: dist.new_group(list(ranks), backend=backend) for ranks in groups}
+    (group,) = (group for ranks, group in made.items() if dist.get_rank() in ranks)
     return DeviceMesh.from_group(group, device_type)
 
 

@@ -41,7 +41,7 @@ def run_checks(checks: Iterable[Check], bench: Bench, budget_seconds: float) -> 
 
 
 class _Runner:
-    """Killing it is enough: each pool's janitor then removes the workers."""
+    """Killing it is enough: each pool's node agent then ends the workers."""
 
     def __init__(self, bench: Bench) -> None:
         context = multiprocessing.get_context("spawn")

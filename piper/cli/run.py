@@ -42,7 +42,7 @@ def run(
     """Train a job's model under the job's strategy, or go on from its latest checkpoint."""
     strategy = job.fixed_strategy()
 
-    from piper.cli.running.train import Options, train
+    from piper.cli.running.train import RunOptions, train
 
     places = (device and device.value, launcher and launcher.value, address)
-    return train(job, strategy, Options(out, resume, *places, report, kernels))
+    return train(job, strategy, RunOptions(out, resume, *places, report, kernels))

@@ -42,8 +42,7 @@ def predict(
 
     from piper.cli import plans
     from piper.cli.summary import summary, summary_data
-    from piper.job.cluster import check_cluster, cluster_for
-    from piper.job.local import on_this_host
+    from piper.job.cluster import check_cluster, cluster_for, on_this_host
     from piper.report.dot import plan_of
     from sim.explain.explanation import explain
     from sim.explain.pictures import prediction_page

@@ -42,7 +42,7 @@ def _is_installed(path: str) -> bool:
 
 def user_sources() -> dict[Path, bytes]:
     """Read the user's own modules, by their paths below the folders of the search path."""
-    sources = {}
+    sources: dict[Path, bytes] = {}
     for entry in (each for each in reversed(current_search_path()) if not _is_installed(each)):
         for folder, below, files in os.walk(entry, followlinks=True):
             place = Path(folder).relative_to(entry)

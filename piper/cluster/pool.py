@@ -50,10 +50,8 @@ class Pool:
             atexit.register(self.close)
             self._workers, self._watch = launch.workers, Watch(launch)
             self._cleanup.callback(self._watch.ask, "stop")
-            self.size, self.device_type = (
-                len(launch.ranks),
-                launch.ranks[0].device.partition(":")[0],
-            )
+            self.size = len(launch.ranks)
+            self.device_type = launch.ranks[0].device.partition(":")[0]
             if self.device_type == "cuda":
                 warn_of_overrides()
             rendezvous = Rendezvous(launch, self._long_seconds + _BACKEND_MARGIN_SECONDS)

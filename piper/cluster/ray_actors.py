@@ -66,7 +66,7 @@ def launch(
         resource = "GPU" if on_gpus else "memory" if alone else "CPU"
         group = _reserve(size, resource, None if alone else per_node, cleanup)
         workers: dict[str, list[Any]] = {}
-        agents = {}
+        agents: dict[str, Any] = {}
         for index, node in sorted(placement_group_table(group)["bundles_to_node_id"].items()):
             within = {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, index)}
             share = {"num_cpus": int(resource == "CPU"), "num_gpus": int(on_gpus)}

@@ -23,11 +23,11 @@ import psutil
 import ray
 from ray._private import node, ray_constants, services, worker
 from ray._private.services import canonicalize_bootstrap_address as _canonical
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from piper.cluster.agent import kill_with_descendants
 from piper.errors import InputError, RunError
-from piper.runtime.cpu import usable_cores
+from piper.machine import usable_cores
 
 # Ray waits for minutes for a head node that it cannot reach.
 REACH_SECONDS = 5.0

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from piper.cluster import environment, imports
 from piper.cluster.wire import Frames
 from piper.errors import InputError
-from piper.runtime.cpu import usable_cores
+from piper.machine import usable_cores
 from piper.runtime.placement import RankPlacement
 
 

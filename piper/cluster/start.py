@@ -9,6 +9,7 @@ from typing import Any
 from piper.cluster import spawn, torchrun
 from piper.cluster.pool import STEP_SECONDS, Pool
 from piper.errors import InputError, several, suggest
+from piper.machine import gpu_count
 from piper.runtime.placement import RankPlacement
 
 LAUNCHERS = ("ray", "spawn", "torchrun")
@@ -99,9 +100,7 @@ def _is_positive_or_none(value: Any, kind: Any) -> bool:
 
 def _local_gpus(needed: int, device: str | None) -> int:
     """Count this host's GPUs, of which a run that will use them needs `needed`."""
-    import torch
-
-    visible = torch.cuda.device_count()
+    visible = gpu_count()
     if needed > visible and (device == "cuda" or (device is None and visible)):
         fix = "Use fewer devices, or" if visible else "Check the driver and torch's build, or"
         raise InputError(

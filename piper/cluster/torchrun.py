@@ -25,6 +25,7 @@ from typing import Any, NoReturn
 from piper.cluster.rendezvous import Assignment, Launch, tcp_store
 from piper.cluster.spawn import Connections, limit_stalls, local_agent, start_agent
 from piper.errors import InputError, RunError
+from piper.machine import gpu_count
 
 # A script may load its model before it makes a trainer, at another pace on each host.
 _JOIN_SECONDS, _HANDSHAKE_SECONDS = 900.0, 20.0
@@ -226,10 +227,8 @@ def _key(nonce: str, prover: str) -> bytes:
 
 
 def _this_member() -> dict[str, Any]:
-    import torch
-
     ranks = {name: int(os.environ[name]) for name in ("RANK", "GROUP_RANK", "LOCAL_RANK")}
-    return {**ranks, "gpus": torch.cuda.device_count()}
+    return {**ranks, "gpus": gpu_count()}
 
 
 def _store() -> Any:

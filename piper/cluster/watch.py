@@ -129,11 +129,9 @@ class Diagnosis:
         return self.blame(rank, verb, cause)
 
     def blame(self, rank: int, verb: str, cause: str) -> WorkerError:
-        (node, _, device, address), host = (
-            (record := self.watch.records[rank]).assignment,
-            record.host,
-        )
-        where = [device] * (device != "cpu") + [f"node {node}, {host}"] * bool(address)
+        record = self.watch.records[rank]
+        node, _, device, address = record.assignment
+        where = [device] * (device != "cpu") + [f"node {node}, {record.host}"] * bool(address)
         name = f"Device {rank} ({' on '.join(where)})" if where else f"Device {rank}"
         kind = OutOfMemoryError if verb.endswith("memory") else WorkerError
         return kind(f"{name} {verb} {self._place(rank)}: {cause}", rank)

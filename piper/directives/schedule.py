@@ -15,11 +15,12 @@ from piper.directives.order import Order
 from piper.directives.place import Place
 from piper.directives.recompute import Recompute
 from piper.directives.replicate import Replicate
-from piper.directives.shard import Shard
+from piper.directives.shard import ShardExperts
 from piper.directives.shard_tensor import ShardTensor
 from piper.directives.split import Split
 from piper.directives.stages import Stages, balanced_layers
 from piper.errors import InputError, suggest
+from piper.files import check_version
 from piper.ir.dag import Dag
 from piper.ir.filters import ABSENT, Filter
 from piper.ir.model import Model
@@ -32,7 +33,7 @@ _KINDS: dict[str, type[Directive]] = {
     "split": Split,
     "place": Place,
     "replicate": Replicate,
-    "shard": Shard,
+    "shard": ShardExperts,
     "shard_tensor": ShardTensor,
     "recompute": Recompute,
     "compile": Compile,
@@ -69,11 +70,7 @@ def parse(directives: Sequence[Any], source: str) -> list[Entry]:
 def _check_version(version: object, where: str) -> None:
     if type(version) is not int or version < 1:
         raise InputError(f"{where}: the version is {version!r}. Write the number {FORMAT_VERSION}.")
-    if version != FORMAT_VERSION:
-        raise InputError(
-            f"{where}: this Piper reads format version {FORMAT_VERSION}, not {version!r}. Upgrade "
-            "it."
-        )
+    check_version(where, version, FORMAT_VERSION)
 
 
 def _parse_one(raw: dict[str, Any], where: str) -> Directive:

@@ -9,7 +9,7 @@ from piper.ir.dag import Dag, Sharding
 from piper.ir.instructions import COMPUTE_STREAM
 
 
-class Shard(Directive):
+class ShardExperts(Directive):
     """Each run of `size` devices, by default all of them, divides the experts among itself."""
 
     filter: FilterField

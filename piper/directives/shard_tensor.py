@@ -5,11 +5,11 @@ from dataclasses import replace
 from pydantic import StrictBool
 
 from piper.directives.base import changed, whole_chunks
-from piper.directives.shard import Shard
+from piper.directives.shard import ShardExperts
 from piper.ir.dag import Dag
 
 
-class ShardTensor(Shard):
+class ShardTensor(ShardExperts):
     """Each run of `size` devices takes the same data, and divides the region's weights."""
 
     sequence_parallel: StrictBool = False

@@ -12,9 +12,9 @@ from piper.ir.kernels.graph import Spec
 
 @dataclass(frozen=True, eq=False)
 class Channel:
-    """One communicator for each row of `members`: a group of devices that talk among themselves.
+    """One communicator for each row of `members`: a process group.
 
-    `plans` are the plans that the groups' members run. Operations on a channel are matched in order.
+    `plans` are those that its members run. Operations on a channel are matched in order.
     """
 
     name: str

@@ -2,21 +2,23 @@
 
 import difflib
 from collections.abc import Sequence
+from typing import TypeVar
 
 from piper.capture.subject import Subject
-from piper.cluster.capacity import check_devices
 from piper.cluster.pool import Pool
 from piper.compiler.compile import compile_subject
 from piper.errors import InputError
 from piper.ir.plan import Program
-from piper.job.local import local_kind_for
 from piper.job.spec import JobSpec
 from piper.job.tables import LOCAL
+from piper.machine import local_kind, most_ranks
 from piper.progress import note, progress
 from piper.schedules.strategy import Strategy
 from profiles import SHIPPED, Cluster, Profile, load_profile
 from profiles.local import LocalProfile
 from sim.planning import compile_for_cluster, sample_program
+
+AnyJob = TypeVar("AnyJob", bound=JobSpec)
 
 
 def cluster_for(job: JobSpec, programs: Sequence[Program], pool: Pool | None = None) -> Cluster:
@@ -24,8 +26,15 @@ def cluster_for(job: JobSpec, programs: Sequence[Program], pool: Pool | None = N
 
     The local profile measures what it lacks for them, on `pool` or on workers of its own.
     """
+    if job.cluster.profile != LOCAL:
+        return cluster_of(job, stored_profile(job))
+    kind = local_kind(max((program.devices for program in programs), default=0))
+    with progress("Measuring this machine") as task:
+        return cluster_of(job, LocalProfile(kind).covering(programs, pool, task.advance))
+
+
+def cluster_of(job: JobSpec, profile: Profile) -> Cluster:
     wanted = job.cluster
-    profile = _local(programs, pool) if wanted.profile == LOCAL else stored_profile(job)
     with job.places.blame("cluster"):
         return Cluster(profile, wanted.devices_per_node, wanted.memory_gib, wanted.inter_node_gbps)
 
@@ -53,11 +62,16 @@ def check_cluster(job: JobSpec, devices: int) -> None:
 
 
 def _hosts(devices: int) -> bool:
-    try:
-        check_devices(devices, on_gpus=local_kind_for(devices) == "cuda")
-    except InputError:
-        return False
-    return True
+    return devices <= most_ranks(local_kind(devices))
+
+
+def on_this_host(job: AnyJob, devices: int) -> tuple[AnyJob, tuple[str, ...]]:
+    """`job` as this host would run it on `devices`, and what the user should know of that."""
+    if job.cluster.profile != LOCAL or local_kind(devices) == local_kind():
+        return job, ()
+    if not job.model.dtype and not job.model.function:
+        job = job.changed(model={"dtype": "fp32"})
+    return job, (f"This host has one GPU, so the job's {devices} devices are CPU ranks.",)
 
 
 def stored_profile(job: JobSpec) -> Profile:
@@ -66,10 +80,3 @@ def stored_profile(job: JobSpec) -> Profile:
         if difflib.get_close_matches(name.lower(), [LOCAL]) and "/" not in name:
             raise InputError(f"there is no profile '{name}'. Did you mean '{LOCAL}'?")
         return load_profile(name)
-
-
-def _local(programs: Sequence[Program], pool: Pool | None) -> Profile:
-
-    kind = local_kind_for(max((program.devices for program in programs), default=0))
-    with progress("Measuring this machine") as task:
-        return LocalProfile(kind).covering(programs, pool, task.advance)

@@ -22,8 +22,8 @@ from piper.job.tables import (
     VERSION,
     ClusterTable,
     GroupTable,
+    JobTable,
     ModelTable,
-    Table,
     TrainTable,
     function_in,
 )
@@ -34,7 +34,7 @@ _OTHER_FILES = {
     ".json": "Give a schedule with --directives, a profile with --profile, a model with --model.",
     ".py": "Give a model with --model file.py:function.",
 }
-T = TypeVar("T", bound=Table)
+T = TypeVar("T", bound=JobTable)
 
 
 def load_job(

@@ -87,11 +87,6 @@ def _changed(job: Job, change: Callable[[str, str], str]) -> Job:
         strategy["directives"] = change("strategy.directives", str(strategy["directives"]))
     if "directives" in search:
         search["directives"] = [change("search.directives", path) for path in search["directives"]]
-    return dataclasses.replace(
-        job,
-        model=job.model.model_copy(update={"name": name, "weights": weights}),
-        cluster=job.cluster.model_copy(update={"profile": profile}),
-        train=job.train.model_copy(update=train),
-        strategy=strategy,
-        search=search,
-    )
+    model = {"name": name, "weights": weights}
+    job = job.changed(model=model, cluster={"profile": profile}, train=train)
+    return dataclasses.replace(job, strategy=strategy, search=search)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from piper.errors import InputError
 from piper.inputs.json_files import read_json
@@ -15,6 +15,7 @@ from piper.inputs.places import Places
 from piper.inputs.text import shown
 from piper.ir.mesh import AXES, Mesh, times
 from piper.job.tables import LOCAL, ClusterTable, Dtype, ModelTable, TrainTable
+from piper.machine import gpu_count
 from piper.schedules.strategy import Strategy
 
 _LEAST_DEFAULT_BATCH = 8
@@ -33,6 +34,11 @@ class JobSpec:
     search: dict[str, list[Any]]
     places: Places = field(default_factory=Places, repr=False)
 
+    def changed(self, **tables: dict[str, Any]) -> Self:
+        """A copy with other values in [model], [cluster] or [train]: `cluster={"devices": 8}`."""
+        new = {name: getattr(self, name).model_copy(update=keys) for name, keys in tables.items()}
+        return replace(self, **new)
+
     @property
     def name(self) -> str:
         """The model's name, with no more of a path than is needed."""
@@ -48,9 +54,7 @@ class JobSpec:
     @functools.cached_property
     def _is_for_a_cpu(self) -> bool:
         if self.cluster.profile == LOCAL:
-            import torch
-
-            return not torch.cuda.device_count()
+            return not gpu_count()
         # A shipped profile is a GPU's, and a bad file is refused where it is used.
         with contextlib.suppress(InputError, LookupError, TypeError):
             if (path := Path(self.cluster.profile)).is_absolute():

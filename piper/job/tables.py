@@ -35,13 +35,13 @@ def function_in(name: str) -> tuple[str, str] | None:
     return (file, function) if colon and file.endswith(".py") else None
 
 
-class Table(BaseModel):
+class JobTable(BaseModel):
     """Once a job is loaded, the paths in its tables are absolute."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
-class ModelTable(Table):
+class ModelTable(JobTable):
     model_config = ConfigDict(extra="allow")
 
     name: Name
@@ -61,7 +61,7 @@ class ModelTable(Table):
         return function_in(self.name)
 
 
-class ClusterTable(Table):
+class ClusterTable(JobTable):
     profile: Name = LOCAL
     devices: Annotated[int, Field(ge=1, le=2**20)] | None = None
     devices_per_node: Count | None = None
@@ -69,7 +69,7 @@ class ClusterTable(Table):
     inter_node_gbps: Positive | None = None
 
 
-class GroupTable(Table):
+class GroupTable(JobTable):
     """Settings for parameters whose names match, and that have at most `max_ndim` dimensions."""
 
     match: Names = "*"
@@ -86,7 +86,7 @@ class GroupTable(Table):
         return self.model_dump(include={"lr", "weight_decay"}, exclude_none=True)
 
 
-class TrainTable(Table):
+class TrainTable(JobTable):
     global_batch: Count | None = None
     steps: Annotated[int, Field(ge=1)] = 10
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0

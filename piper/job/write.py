@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tomli_w
 
-from piper.errors import RunError
+from piper.files import replacing, writing
 from piper.job.job import Job
 from piper.job.paths import relative_to
 from piper.job.tables import VERSION
@@ -22,12 +22,10 @@ def write_job(job: Job, strategy: Strategy, path: str | os.PathLike[str]) -> Non
     devices = job.cluster.devices if strategy.directives else strategy.devices
     if strategy.directives:
         fields["directives"] = os.path.realpath(strategy.directives)
-    fixed = dataclasses.replace(
-        job,
-        model=job.model.model_copy(update={"dtype": job.dtype}),
-        cluster=job.cluster.model_copy(update={"devices": devices}),
-        train=job.train.model_copy(update={"global_batch": job.global_batch}),
-        strategy=fields,
+    fixed = dataclasses.replace(job, strategy=fields).changed(
+        model={"dtype": job.dtype},
+        cluster={"devices": devices},
+        train={"global_batch": job.global_batch},
     )
     fixed = relative_to(fixed, path.parent)
     tables = {
@@ -37,7 +35,5 @@ def write_job(job: Job, strategy: Strategy, path: str | os.PathLike[str]) -> Non
         "train": fixed.train.model_dump(exclude_none=True, exclude_unset=True),
         "strategy": fixed.strategy,
     }
-    try:
-        path.write_text(tomli_w.dumps(tables), encoding="utf-8", errors="surrogateescape")
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}.") from None
+    with writing(path), replacing(path) as draft:
+        draft.write_text(tomli_w.dumps(tables), encoding="utf-8", errors="surrogateescape")

@@ -19,7 +19,7 @@ from piper.ops.registry import statistics_dtype
 _IGNORED = -100
 
 
-class Block(nn.Module):
+class DecoderLayer(nn.Module):
     """Attention and an MLP, each after a norm and added to its input."""
 
     def __init__(self, config: ModelConfig, index: int) -> None:
@@ -55,7 +55,7 @@ class Transformer(nn.Module):
         self.embed = Embedding(config.vocab, config.hidden)
         self.positions = Embedding(config.seq_len, config.hidden) if learned else None
         self.rotary = None if learned else Rotary(config)
-        self.layers = nn.ModuleList(Block(config, index) for index in range(config.layers))
+        self.layers = nn.ModuleList(DecoderLayer(config, index) for index in range(config.layers))
         self.norm = make_norm(config, config.hidden)
         self.lm_head = Linear(config.hidden, config.vocab, bias=False)
         self._tie()

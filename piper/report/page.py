@@ -47,7 +47,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Figure:
+class Chart:
     """Plotly's traces and layout. Text in them that is not ours must go through `plain`."""
 
     title: str
@@ -68,7 +68,7 @@ class Columns:
     parts: Sequence["Part"]
 
 
-Part = str | Table | Figure | Timelines | Columns
+Part = str | Table | Chart | Timelines | Columns
 
 
 class Section(NamedTuple):
@@ -91,7 +91,7 @@ class Page:
     def html(self) -> str:
         drawn: list[Any] = []
 
-        def register(part: Figure | Timelines) -> int:
+        def register(part: Chart | Timelines) -> int:
             drawn.append(vars(part))
             return len(drawn) - 1
 

@@ -8,7 +8,7 @@ from typing import Any
 from piper.ir.instructions import COMPUTE_STREAM
 from piper.report.catalogue import Catalogue
 from piper.report.kinds import COMPUTE_KINDS
-from piper.report.page import Columns, Figure, Page, Section, Tile
+from piper.report.page import Chart, Columns, Page, Section, Tile
 from piper.report.recording import Recording
 from piper.report.timelines import directives_section, timeline_section
 from piper.report.totals import MEASURED_COLOUR, Difference, differences, differences_section
@@ -125,7 +125,7 @@ def _training(result: Mapping[str, Any]) -> Section:
     return Section("Training", [Columns(figures)])
 
 
-def _curve(title: str, values: Sequence[float | None], first: int) -> Figure:
+def _curve(title: str, values: Sequence[float | None], first: int) -> Chart:
     """Of a long run it keeps the highest of each few steps, so that no spike is lost."""
     stride = math.ceil(len(values) / _MOST_POINTS)
     stretches = (range(at, min(at + stride, len(values))) for at in range(0, len(values), stride))
@@ -139,4 +139,4 @@ def _curve(title: str, values: Sequence[float | None], first: int) -> Figure:
         "hovertemplate": "step %{x}: %{y:.5g}<extra></extra>",
     }
     steps = {"title": {"text": "step"}, **({"dtick": 1} if len(kept) <= 12 else {})}
-    return Figure(title, [trace], {"xaxis": steps, "hovermode": "x"}, 240)
+    return Chart(title, [trace], {"xaxis": steps, "hovermode": "x"}, 240)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from piper.ir.timeline import Span
 from piper.report.catalogue import Catalogue, Operation
 from piper.report.kinds import COMPUTE_KINDS, KINDS
-from piper.report.page import Cell, Columns, Figure, Section, Table
+from piper.report.page import Cell, Chart, Columns, Section, Table
 from piper.report.provenance import citations_text
 from piper.report.recording import Recording
 from piper.text import seconds_text
@@ -125,7 +125,7 @@ def differences_section(catalogue: Catalogue, found: Sequence[Difference]) -> Se
     )
 
 
-def _by_kind(catalogue: Catalogue, title: str, found: Sequence[Difference]) -> Figure:
+def _by_kind(catalogue: Catalogue, title: str, found: Sequence[Difference]) -> Chart:
     kinds = [kind for kind in KINDS if any(each.operation.kind == kind for each in found)]
     traces = []
     for name, colour in (("simulated", SIMULATED_COLOUR), ("measured", MEASURED_COLOUR)):
@@ -145,7 +145,7 @@ def _by_kind(catalogue: Catalogue, title: str, found: Sequence[Difference]) -> F
             }
         )
     layout = {"xaxis": {"ticksuffix": " ms"}, "yaxis": {"autorange": "reversed"}}
-    return Figure(f"{title} of the mean device", traces, layout, 90 + 46 * len(kinds))
+    return Chart(f"{title} of the mean device", traces, layout, 90 + 46 * len(kinds))
 
 
 def _table(catalogue: Catalogue, title: str, found: Sequence[Difference]) -> Table:

@@ -1,23 +1,12 @@
-"""The host's cores, and how a worker that trains on them is scheduled and given memory."""
+"""How a worker that trains on a CPU is scheduled and given memory."""
 
 import contextlib
 import ctypes
-import math
 import os
-from pathlib import Path
 
 # From glibc's malloc.h. The second value is the most that it allows.
 _TRIM_THRESHOLD, _NEVER = -1, 2**31 - 1
 _MMAP_THRESHOLD, _LARGEST_BYTES = -3, 32 * 2**20
-
-
-def usable_cores() -> int:
-    """Count the cores that this process may use, which in a container are fewer than the host's."""
-    cores = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError):  # no such cgroup, or its quota is "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores, math.ceil(quota / period))
-    return cores
 
 
 def prepare_process() -> None:

@@ -18,7 +18,7 @@ from piper.ir.plan import Plan
 from piper.ir.traffic import Use
 from piper.runtime import cpu
 from piper.runtime.backends import Backends, adopt_backends
-from piper.runtime.feeds import Counts, BatchPart, Reader, Share
+from piper.runtime.feeds import BatchPart, Counts, Reader, Share
 from piper.runtime.interpreter import Settings, WorkerPlace
 from piper.runtime.links import Links
 from piper.runtime.loaded import Loaded, stand_ins
@@ -28,7 +28,7 @@ from piper.runtime.state import State
 from piper.runtime.streams import streams_for
 
 
-class Order(NamedTuple):
+class StepRequest(NamedTuple):
     """What to do in step `number`. `lr_factor` scales the optimizer's learning rates."""
 
     number: int
@@ -37,7 +37,7 @@ class Order(NamedTuple):
     timeline: bool = False
 
 
-class Report(NamedTuple):
+class StepReport(NamedTuple):
     """One worker's account of a step."""
 
     loss: float
@@ -125,8 +125,8 @@ class Worker:
         return reader is None or reader.opens()
 
     def steps(
-        self, orders: Sequence[tuple[Order, BatchPart]], ahead: Sequence[int]
-    ) -> tuple[list[Report | None], list[Counts]]:
+        self, orders: Sequence[tuple[StepRequest, BatchPart]], ahead: Sequence[int]
+    ) -> tuple[list[StepReport | None], list[Counts]]:
         """Run steps on data that was read earlier, and read the batches at positions `ahead`."""
         reader, waiting, counts = self._reader, list(ahead), []
 
@@ -143,8 +143,8 @@ class Worker:
         return reports, counts
 
     def step(
-        self, order: Order, share: Share, meanwhile: Callable[[], None] | None = None
-    ) -> Report | None:
+        self, order: StepRequest, share: Share, meanwhile: Callable[[], None] | None = None
+    ) -> StepReport | None:
         """`meanwhile` is work for the host while a GPU ends the step. A CPU has no such time."""
         if (loaded := self._loaded) is None:
             return None
@@ -168,7 +168,7 @@ class Worker:
         peak = self._metered(run, held_bytes)
         seconds = time.perf_counter() - start
         loss, squares = loaded.totals()
-        return Report(loss, math.sqrt(squares), seconds, peak, marks)
+        return StepReport(loss, math.sqrt(squares), seconds, peak, marks)
 
     def _metered(self, run: Callable[[], None], held_bytes: int | None) -> int | None:
         if self.device.type == "cuda":

@@ -4,10 +4,10 @@ import shutil
 from pathlib import Path
 
 from piper.capture.subject import Subject
-from piper.cluster.capacity import host_memory_bytes
 from piper.errors import InputError
 from piper.ir.analysis.memory import peak_bytes
 from piper.ir.plan import Program
+from piper.machine import host_memory_bytes
 from piper.text import bytes_text
 from piper.training.storage.export import SHARD_BYTES
 

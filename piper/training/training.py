@@ -25,7 +25,7 @@ from piper.runtime.feeds import BatchPart, Share
 from piper.runtime.interpreter import Settings
 from piper.runtime.state import State
 from piper.runtime.updater import MakeOptimizer
-from piper.runtime.worker import Order, Report
+from piper.runtime.worker import StepReport, StepRequest
 from piper.training.indices import index_checks
 from piper.training.optimizers import check_optimizer
 from piper.training.storage import checkpoint, folders
@@ -123,7 +123,7 @@ class Training:
         """On a CPU, memory is measured only on request, and that slows the step."""
         if not (isinstance(lr_factor, int | float) and 0 <= lr_factor < math.inf):
             raise InputError(f"lr_factor must be a number of at least 0, not {lr_factor!r}.")
-        order = Order(self.steps, lr_factor, measure_memory, timeline)
+        order = StepRequest(self.steps, lr_factor, measure_memory, timeline)
         shares, _ = self.shares(batch, self.plans)
         return self.taken(self.run("step", [(order, share) for share in shares]))
 
@@ -162,7 +162,7 @@ class Training:
             self.pool.call("load_evaluation", calls)
         self.can_evaluate = True
 
-    def taken(self, reports: Sequence[Report]) -> StepResult:
+    def taken(self, reports: Sequence[StepReport]) -> StepResult:
         """Count a step, and sum up the workers' reports of it."""
         self.steps += 1
         reports = reports[: self.program.devices]

@@ -16,7 +16,7 @@ MIN_SECONDS, MAX_SECONDS = 1e-10, 1e6
 _SPELLINGS = {op.replace("_", ""): op for op in OPERATIONS}
 
 
-class Transfer(NamedTuple):
+class TimedTransfer(NamedTuple):
     """One timed operation. `bytes` are as nccl-tests counts them.
 
     Where `nodes` is not known, `members` may hold the group's global ranks. A time from a `live`
@@ -64,7 +64,7 @@ class Findings:
     """The contents of the file `name`. `notes` say what was inferred or left out."""
 
     name: str
-    transfers: list[Transfer] = field(default_factory=list)
+    transfers: list[TimedTransfer] = field(default_factory=list)
     kernels: list[TimedKernel] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     device_name: str = ""

@@ -11,7 +11,7 @@ from piper.errors import InputError, several
 from profiles.files import overlay
 from profiles.format import CurveKind, Dtype, Origin, Profile
 from profiles.importers.curves import fit_curve, fit_rate
-from profiles.importers.findings import Findings, Fit, TimedKernel, Transfer, gpu_model
+from profiles.importers.findings import Findings, Fit, TimedKernel, TimedTransfer, gpu_model
 
 MAX_SIZES = 4096
 
@@ -23,7 +23,7 @@ class Imported:
     """The new profile, every timed operation with its nodes, and the curves that moved."""
 
     profile: Profile
-    transfers: list[Transfer] = field(default_factory=list)
+    transfers: list[TimedTransfer] = field(default_factory=list)
     fits: list[Fit] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -31,7 +31,7 @@ class Imported:
 def merge(base: Profile, files: Sequence[Findings]) -> Imported:
     """`base` with a table for each group that `files` time, and curves moved to their kernels."""
     result = Imported(base)
-    groups: dict[_Group, list[tuple[Transfer, str]]] = defaultdict(list)
+    groups: dict[_Group, list[tuple[TimedTransfer, str]]] = defaultdict(list)
     for file in files:
         _check_device(base, file)
         placed = [_placed(transfer, base, file) for transfer in file.transfers]
@@ -60,7 +60,7 @@ def _check_device(base: Profile, file: Findings) -> None:
         file.notes.append(f"this is of {file.device_name}, and the base of {base.device.name}")
 
 
-def _placed(transfer: Transfer, base: Profile, file: Findings) -> Transfer:
+def _placed(transfer: TimedTransfer, base: Profile, file: Findings) -> TimedTransfer:
     nodes, per_node = transfer.nodes, base.network.devices_per_node
     if nodes is None:
         homes = {member // per_node for member in transfer.members}
@@ -76,7 +76,7 @@ def _placed(transfer: Transfer, base: Profile, file: Findings) -> Transfer:
     return transfer._replace(nodes=nodes)
 
 
-def _add_tables(result: Imported, groups: dict[_Group, list[tuple[Transfer, str]]]) -> None:
+def _add_tables(result: Imported, groups: dict[_Group, list[tuple[TimedTransfer, str]]]) -> None:
     tables: dict[_Group, dict[str, object]] = {}
     # A lone message comes before a ring of them, and a small ring before a large one.
     for (op, ranks, nodes), timed in sorted(groups.items()):
@@ -100,9 +100,9 @@ def _add_tables(result: Imported, groups: dict[_Group, list[tuple[Transfer, str]
         result.profile = overlay(result.profile, {"tables": {"collectives": [*tables.values()]}})
 
 
-def _points(transfers: Sequence[Transfer]) -> list[tuple[int, float]]:
+def _points(transfers: Sequence[TimedTransfer]) -> list[tuple[int, float]]:
     """Benchmarks give their median. In a live job the quickest call waited least for the others."""
-    by_size: dict[int, list[Transfer]] = defaultdict(list)
+    by_size: dict[int, list[TimedTransfer]] = defaultdict(list)
     for transfer in transfers:
         by_size[transfer.bytes].append(transfer)
     points, quickest = [], float("inf")

@@ -6,14 +6,14 @@ from typing import Any
 from piper.errors import InputError
 from profiles.importers.findings import MAX_RANKS, MAX_SIZE
 from profiles.importers.nccl_lines import TYPE_BYTES
-from profiles.importers.nccl_rows import TEST_NAME, Row, Run
+from profiles.importers.nccl_rows import TEST_NAME, NcclTest, Row
 
 
 def is_report(document: dict[str, Any]) -> bool:
     return "traceEvents" not in document and bool({"nccl_version", "results"} & document.keys())
 
 
-def run_in(name: str, document: dict[str, Any]) -> Run:
+def run_in(name: str, document: dict[str, Any]) -> NcclTest:
     """The file also holds the run's environment, of which nothing is kept."""
     results = document.get("results")
     if not isinstance(results, list) or not results:
@@ -21,7 +21,7 @@ def run_in(name: str, document: dict[str, Any]) -> Run:
             f"{name}: there are no usable rows: the test gave no results.{_errors(document)} "
             "Run it again, to its end."
         )
-    run = Run(line=1, name=_test_name(document))
+    run = NcclTest(line=1, name=_test_name(document))
     _add_devices(run, document.get("config"))
     for result in results:
         match result:
@@ -48,7 +48,7 @@ def _test_name(document: dict[str, Any]) -> str | None:
     return None
 
 
-def _add_devices(run: Run, config: Any) -> None:
+def _add_devices(run: NcclTest, config: Any) -> None:
     """Only the first device of each process is listed. Of a split test, the first group counts."""
     match config:
         case {"nthreads": int(threads), "ngpus": int(gpus), "devices": list(devices)} if (

@@ -11,11 +11,11 @@ from profiles.importers.findings import (
     MIN_SECONDS,
     Findings,
     Hints,
-    Transfer,
+    TimedTransfer,
     operation,
 )
 from profiles.importers.nccl_lines import LINE_END, lines_in
-from profiles.importers.nccl_rows import Row, Run, runs_in
+from profiles.importers.nccl_rows import NcclTest, Row, runs_in
 
 _ANY_RANKS = range(2, MAX_RANKS + 1)
 _NO_RANKS = range(0)
@@ -37,7 +37,7 @@ def read(name: str, text: str, hints: Hints) -> Findings:
     return findings_of(name, runs_in(text), hints, text)
 
 
-def findings_of(name: str, runs: list[Run], hints: Hints, text: str = "") -> Findings:
+def findings_of(name: str, runs: list[NcclTest], hints: Hints, text: str = "") -> Findings:
     """What `runs` timed. If that is nothing, the error says why, with any failure in `text`."""
     findings = Findings(name)
     for run in runs:
@@ -62,7 +62,7 @@ def _why_empty(findings: Findings, text: str) -> str:
     return f"{reasons}. Give an nccl-tests log, a PyTorch profiler trace or a CSV table."
 
 
-def _add(findings: Findings, run: Run, hints: Hints) -> None:
+def _add(findings: Findings, run: NcclTest, hints: Hints) -> None:
     if run.name and not operation(run.name):
         raise _UnusableError(f"times {run.name}, which plans do not use")
     rows = _usable_rows(run, findings)
@@ -73,11 +73,11 @@ def _add(findings: Findings, run: Run, hints: Hints) -> None:
     nodes = len(set(run.hosts.values())) if len(run.hosts) == ranks else hints.nodes
     if ranks not in (len(run.hosts), hints.ranks):
         findings.notes.append(f"line {run.line}: the sizes and bus bandwidth imply {ranks} ranks")
-    findings.transfers += [Transfer(op, ranks, row.bytes, row.seconds, nodes) for row in rows]
+    findings.transfers += [TimedTransfer(op, ranks, row.bytes, row.seconds, nodes) for row in rows]
     findings.device_name = findings.device_name or run.device_name
 
 
-def _usable_rows(run: Run, findings: Findings) -> list[Row]:
+def _usable_rows(run: NcclTest, findings: Findings) -> list[Row]:
     if "cputime" in run.columns:
         raise _UnusableError("has the host's launch times (-C 1), not those of the transfers")
     if not run.rows:
@@ -103,7 +103,7 @@ def _usable_rows(run: Run, findings: Findings) -> list[Row]:
     return right
 
 
-def _fitting_ranks(run: Run, rows: list[Row]) -> dict[str, range]:
+def _fitting_ranks(run: NcclTest, rows: list[Row]) -> dict[str, range]:
     """The operations that could have printed `rows`, each with the rank counts that fit."""
     low, high = _bus_factor(rows)
     # These three print the count of one rank's part.
@@ -152,7 +152,7 @@ def _ranks_with_share(low: float, high: float) -> range:
 
 
 def _operation(
-    run: Run, fitting: dict[str, range], hints: Hints, findings: Findings, where: str
+    run: NcclTest, fitting: dict[str, range], hints: Hints, findings: Findings, where: str
 ) -> str:
     if run.name and (named := operation(run.name)):
         return named
@@ -180,7 +180,7 @@ def _operation(
     return choices[0]
 
 
-def _ranks(run: Run, fitting: range, hints: Hints, where: str) -> int:
+def _ranks(run: NcclTest, fitting: range, hints: Hints, where: str) -> int:
     listed = len(run.hosts)
     # A pasted list of devices is often cut short.
     if listed >= 2 and (not fitting or listed >= fitting[0]):

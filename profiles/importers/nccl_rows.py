@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Run:
+class NcclTest:
     """One test. It calls itself `name`, and a command line before it calls it `mentioned`."""
 
     line: int = 0
@@ -44,9 +44,9 @@ class Run:
     ended: bool = False
 
 
-def runs_in(text: str) -> list[Run]:
+def runs_in(text: str) -> list[NcclTest]:
     """The log's tests that got as far as a table."""
-    runs = [Run()]
+    runs = [NcclTest()]
     started: list[str] = []
     for number, line in lines_in(text):
         words = line.split()
@@ -61,7 +61,7 @@ def runs_in(text: str) -> list[Run]:
                 started = []
             continue
         if runs[-1].ended:
-            runs.append(Run())
+            runs.append(NcclTest())
         run, row = runs[-1], _row(cells, runs[-1].columns)
         if row and started and not _adds_up(row):
             row = None
@@ -74,7 +74,7 @@ def runs_in(text: str) -> list[Run]:
     return [run for run in runs if run.line]
 
 
-def _read_heading(runs: list[Run], line: str, words: list[str], number: int) -> bool:
+def _read_heading(runs: list[NcclTest], line: str, words: list[str], number: int) -> bool:
     """Note what `line` says of the coming table, if anything."""
     header = {"size", "algbw", "busbw"} <= set(words)
     device = _DEVICE.search(line)
@@ -86,7 +86,7 @@ def _read_heading(runs: list[Run], line: str, words: list[str], number: int) -> 
     if not (header or device or starts or (named and (runs[-1].ended or not runs[-1].line))):
         return False
     if runs[-1].line:
-        runs.append(Run())
+        runs.append(NcclTest())
     run = runs[-1]
     if header:
         run.columns, run.line = words, number

@@ -14,7 +14,7 @@ from profiles.importers.findings import (
     Findings,
     Hints,
     TimedKernel,
-    Transfer,
+    TimedTransfer,
     gpu_model,
     operation,
 )
@@ -189,13 +189,13 @@ def _is_balanced(row: Cells) -> bool:
     return row.text("routing") in ("", "balanced")
 
 
-def _transfer(row: Cells, hints: Hints) -> Transfer:
+def _transfer(row: Cells, hints: Hints) -> TimedTransfer:
     op = operation(row.text("op") or hints.op or "")
     if op is None:
         raise row.fault("op", f"is unknown. {suggest(row.text('op')[:60], OPERATIONS)}")
     ranks = (not row.has("ranks") and hints.ranks) or row.whole("ranks", 2, MAX_RANKS)
     nodes = row.whole("nodes", 1, ranks) if row.has("nodes") else hints.nodes
-    return Transfer(op, ranks, row.whole("bytes"), row.seconds(), nodes)
+    return TimedTransfer(op, ranks, row.whole("bytes"), row.seconds(), nodes)
 
 
 def _sizes(row: Cells, *columns: str) -> list[int]:
@@ -223,4 +223,6 @@ def _experts(row: Cells) -> TimedKernel:
     groups, each, width = experts // ep, -(-tokens * topk // experts), ffn // tp
     dims = ((groups, each, 2 * width, hidden), (groups, each, hidden, width))
     moved_bytes = 2 * groups * each * (3 * hidden + 3 * width)
-    return TimedKernel("grouped_matmul", row.choice("dtype", _DTYPES), dims, row.seconds(), moved_bytes)
+    return TimedKernel(
+        "grouped_matmul", row.choice("dtype", _DTYPES), dims, row.seconds(), moved_bytes
+    )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from piper.ir.kernels.traits import TABLE
 from profiles.format import Dtype, OpKind
-from profiles.importers.findings import MAX_RANKS, MAX_SIZE, TimedKernel, Transfer, operation
+from profiles.importers.findings import MAX_RANKS, MAX_SIZE, TimedKernel, TimedTransfer, operation
 
 # The profiler's name for each matmul, and the place of its first factor, which may follow a bias.
 _MATMULS = {
@@ -78,7 +78,7 @@ def kernel_of(op: Event, seconds: float) -> TimedKernel | None:
     return TimedKernel(kind, dtype, (dims,), seconds, flash=flash)
 
 
-def transfer_of(op: Event, seconds: float, default_ranks: int | None) -> Transfer | None:
+def transfer_of(op: Event, seconds: float, default_ranks: int | None) -> TimedTransfer | None:
     """None if the trace does not hold enough to tell, or plans have no such operation."""
     called = str(op.args.get("Collective name") or op.name.partition(":")[2])[:60].partition(" ")[0]
     name = "p2p" if called == "send" else operation(_VARIANT.sub("", called))
@@ -97,7 +97,7 @@ def transfer_of(op: Event, seconds: float, default_ranks: int | None) -> Transfe
     members = tuple(map(int, listed)) if len(listed) == ranks else ()
     if name == "p2p" and not members:
         return None  # nothing tells whether it left the node
-    return Transfer(name, ranks, nbytes, float(f"{seconds:.9g}"), None, members, live=True)
+    return TimedTransfer(name, ranks, nbytes, float(f"{seconds:.9g}"), None, members, live=True)
 
 
 def _item(op: Event, key: str, index: int) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 import psutil
 import torch
 
-from piper.cluster.capacity import host_memory_bytes
 from piper.cluster.pool import Pool
+from piper.machine import host_memory_bytes
 from profiles.format import Dtype, Figure
 from profiles.measure import pace, probes
 from profiles.measure.clock import host_seconds, synchronize, typical_seconds
@@ -78,9 +78,7 @@ def _matmul_rate(dtype: torch.dtype, device: torch.device) -> float:
         pace.note()
         best = max(best, 2 * size**3 / seconds)
         # One stall of the machine must not set the rate, so two sizes at least are timed.
-        if (
-            seconds > _LONG_MATMUL_SECONDS and size > _NARROWEST_MATMUL
-        ) or size >= _WIDEST_MATMUL:
+        if (seconds > _LONG_MATMUL_SECONDS and size > _NARROWEST_MATMUL) or size >= _WIDEST_MATMUL:
             return best
         size *= 2
 

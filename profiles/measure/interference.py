@@ -14,7 +14,7 @@ from profiles.measure import pace
 from profiles.measure.clock import Call, longest, synchronize, wall_seconds
 from profiles.measure.inputs import floats
 from profiles.measure.layout import Layout
-from profiles.measure.network import operation_call, scratch, group_link
+from profiles.measure.network import group_link, operation_call, scratch
 
 _MESSAGE_BYTES = {"cpu": 256 * 2**10, "cuda": 64 * 2**20}
 _MATMUL = {"cpu": (192, torch.float32), "cuda": (4096, torch.bfloat16)}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from piper.cluster.pool import Pool
 from piper.errors import InputError
-from piper.runtime.cpu import usable_cores
+from piper.machine import usable_cores
 
 Group = tuple[int, ...]
 
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
         return self.cores if crowded else self.nodes * self.per_node
 
     def groups(self) -> list[Group]:
-        """Groups within the first node; then one rank a node, and whole nodes, on two and on all."""
+        """Within the first node; then one rank a node, and whole nodes, on two nodes and on all."""
         sizes = sorted({2, *(() if self.on_cpu else (4, 8)), self.per_node})
         groups = [tuple(range(size)) for size in sizes if size <= self.per_node]
         for nodes in sorted({min(2, self.nodes), self.nodes}):

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from piper.cluster.capacity import MAX_CPU_RANKS
 from piper.cluster.pool import Pool
 from piper.ir.plan import Program
+from piper.machine import MAX_CPU_RANKS
 from profiles import overheads
 from profiles.files import overlay
 from profiles.format import Figure, Profile

@@ -20,7 +20,7 @@ from piper.runtime.links import GroupLink, Links
 from profiles.format import CollectiveTable, Figure, Operation, Origin
 from profiles.measure import pace
 from profiles.measure.clock import Call, device_seconds, host_seconds, longest, wall_seconds
-from profiles.measure.layout import Layout, Group
+from profiles.measure.layout import Group, Layout
 
 Points = list[tuple[int, float]]
 Size = tuple[Operation, int]

@@ -12,7 +12,7 @@ from piper.ir.buffer import Channel
 from piper.ir.plan import Plan
 from piper.ir.timeline import Span
 from sim.events.flows import Activity, Flow
-from sim.events.streams import Dispatch, Place, Rendezvous, SimStream
+from sim.events.streams import Dispatch, Place, SimChannel, SimStream
 from sim.events.tasks import CommTask, ComputeTask, Tasks, WaitTask
 
 Process = Generator[simpy.Event, None, None]
@@ -40,7 +40,7 @@ class SimDevice:
         index: int,
         plan: Plan,
         tasks: Tasks,
-        channels: Mapping[Channel, Rendezvous],
+        channels: Mapping[Channel, SimChannel],
         computing: Activity,
         communicating: Activity,
         host_waits: bool,

@@ -24,7 +24,7 @@ class Dispatch:
 
     task: CommTask
     stream: "SimStream"
-    rendezvous: "Rendezvous"
+    rendezvous: "SimChannel"
     place: Place
     cause: Place | None
     start: float = 0.0
@@ -66,7 +66,7 @@ class SimStream:
         return self._busy_seconds + (self._env.now - self.queue[0].matched if self.moving else 0.0)
 
 
-class Rendezvous:
+class SimChannel:
     """Matches the operations of a channel's plans in order, and runs each match as one flow."""
 
     def __init__(

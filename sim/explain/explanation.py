@@ -12,7 +12,7 @@ from piper.report.catalogue import Catalogue, Operation
 from piper.report.kinds import COMPUTE_KINDS, KINDS
 from piper.report.recording import Recording
 from piper.report.totals import Total
-from sim.memory import Alive
+from sim.memory import Alive, Kind
 from sim.prediction import Breakdown, Prediction
 
 # Seconds by the keys of `KINDS`, in their order.
@@ -153,7 +153,7 @@ def any_number(name: str) -> str:
 
 def _holdings(alive: tuple[Alive, ...]) -> list[Alive]:
     """`alive`, with buffers that differ only in their layer or other numbers counted as one."""
-    found: dict[tuple[str, str], list[Alive]] = defaultdict(list)
+    found: dict[tuple[Kind, str], list[Alive]] = defaultdict(list)
     for item in alive:
         found[item.kind, _family(item.name)].append(item)
     holdings = [

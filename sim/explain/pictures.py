@@ -7,7 +7,7 @@ from typing import Any
 
 from piper.report.catalogue import Operation
 from piper.report.kinds import COMPUTE_KINDS, KINDS
-from piper.report.page import Cell, Columns, Figure, Page, Section, Table, Tile, plain
+from piper.report.page import Cell, Chart, Columns, Page, Section, Table, Tile, plain
 from piper.report.timelines import directives_section, timeline_section
 from piper.report.totals import MOST_ROWS, directives_text, name_cell, seconds_cell
 from piper.report.units import bytes_unit, seconds_unit
@@ -104,7 +104,7 @@ def sections(explanation: Explanation, suffix: str = "") -> list[Section]:
     ]
 
 
-def time_bars(title: str, rows: Mapping[str, Parts]) -> Figure:
+def time_bars(title: str, rows: Mapping[str, Parts]) -> Chart:
     longest = max(sum(parts.values()) for parts in rows.values())
     unit, size = seconds_unit(longest)
     traces = []
@@ -119,7 +119,7 @@ def time_bars(title: str, rows: Mapping[str, Parts]) -> Figure:
     return _stacked(title, [*rows], traces, unit, {})
 
 
-def memory_bars(title: str, rows: Mapping[str, Mapping[str, int]], usable_bytes: int) -> Figure:
+def memory_bars(title: str, rows: Mapping[str, Mapping[str, int]], usable_bytes: int) -> Chart:
     most = max(sum(kinds.values()) for kinds in rows.values())
     unit, size = bytes_unit(most)
     traces = []
@@ -158,7 +158,7 @@ def _bar(name: str, colour: str, values: list[float], texts: list[str]) -> dict[
 
 def _stacked(
     title: str, names: list[str], traces: list[dict[str, Any]], unit: str, more: dict[str, Any]
-) -> Figure:
+) -> Chart:
     count = len(names)
     rows = {"tickvals": list(range(count)), "ticktext": [*map(plain, names)], "zeroline": False}
     layout = {
@@ -170,7 +170,7 @@ def _stacked(
         **more,
     }
     legend = 19 * math.ceil(len(traces) / 2)  # at half a page's width it may have two columns
-    return Figure(title, traces, layout, 70 + legend + count * (34 if count <= 4 else 20))
+    return Chart(title, traces, layout, 70 + legend + count * (34 if count <= 4 else 20))
 
 
 def _parts_table(explanation: Explanation) -> Table:

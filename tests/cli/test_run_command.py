@@ -295,7 +295,7 @@ def test_settings_that_cannot_work_are_refused():
 
 def test_a_local_job_of_two_devices_on_one_gpu_runs_on_cpu_ranks(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    options = preparing.Options(None, None, None, None, None, report=False, kernels=False)
+    options = preparing.RunOptions(None, None, None, None, None, report=False, kernels=False)
     job = load_job(None, {"model.name": "paper-1b"})
     placed = [preparing._on_this_machine(job, options, devices, "") for devices in (1, 2)]
     assert [(job.dtype, device) for job, device in placed] == [("bf16", "cuda"), ("fp32", "cpu")]

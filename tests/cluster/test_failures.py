@@ -199,7 +199,8 @@ def test_torchs_ways_to_run_out_of_memory_are_known():
 
 def test_rank_zero_admits_only_those_with_the_token(monkeypatch):
     store = dist.HashStore()
-    for name, value in dict(RANK=1, GROUP_RANK=0, LOCAL_RANK=1, PIPER_TOKEN="right").items():
+    variables = {"RANK": 1, "GROUP_RANK": 0, "LOCAL_RANK": 1, "PIPER_TOKEN": "right"}
+    for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr(torchrun, "_store", lambda: store)

@@ -93,7 +93,8 @@ def ours(hosts):
 
 def test_ranks_are_placed_on_nodes_and_die_with_their_driver(cluster):
     (cluster[0].files / "mine.py").write_text(
-        "def answer(host):\n    from parts.late import BASE\n    return BASE + host.placement.rank\n"
+        "def answer(host):\n    from parts.late import BASE\n"
+        "    return BASE + host.placement.rank\n"
     )
     (cluster[0].files / "parts").mkdir()
     (cluster[0].files / "parts/late.py").write_text("BASE = 40\n")

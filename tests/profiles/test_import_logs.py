@@ -180,7 +180,9 @@ def test_ambiguous_ranks_are_not_guessed(read):
 
 
 def test_what_the_log_says_wins_over_options(read):
-    assert groups(read(log(per_node=4), op="all_gather", ranks=8, nodes=2)) == [("all_reduce", 4, 1)]
+    assert groups(read(log(per_node=4), op="all_gather", ranks=8, nodes=2)) == [
+        ("all_reduce", 4, 1)
+    ]
 
 
 def test_a_shortened_device_list_does_not_shrink_the_group(read):

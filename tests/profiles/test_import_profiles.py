@@ -14,7 +14,7 @@ from piper.ir.kernels.work import Work
 from profiles import Cluster, load_profile
 from profiles.collectives import lone_group, transfer_cost
 from profiles.importers.files import read_findings
-from profiles.importers.findings import Hints, TimedKernel, Transfer
+from profiles.importers.findings import Hints, TimedKernel, TimedTransfer
 from profiles.importers.merge import merge
 from profiles.kernels import op_seconds
 
@@ -59,7 +59,10 @@ def matmul_seconds(profile, size, dtype=torch.bfloat16):
     ids=range(8),
 )
 def test_a_table_reads_the_same_however_it_was_saved(read, content):
-    expected = [Transfer("all_to_all", 4, 1024, 2e-5, 1), Transfer("p2p", 2, 2**20, 0.5, 2)]
+    expected = [
+        TimedTransfer("all_to_all", 4, 1024, 2e-5, 1),
+        TimedTransfer("p2p", 2, 2**20, 0.5, 2),
+    ]
     assert read(content).transfers == expected
 
 

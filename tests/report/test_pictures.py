@@ -22,7 +22,8 @@ from piper.errors import InputError, RunError
 from piper.ir import instructions as ir
 from piper.ir.analysis.listing import label, listing, printable
 from piper.job import load_job
-from piper.job.local import local_kind_for, on_this_host
+from piper.job.cluster import on_this_host
+from piper.machine import local_kind
 from piper.report import files, kernels, timelines
 from piper.report.diagram import diagram
 from piper.report.dot import dot
@@ -341,7 +342,7 @@ def test_a_parameter_matters_by_the_best_plan_with_each_value():
 def test_on_a_lone_gpu_a_local_job_of_several_devices_uses_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     job = load_job(None, {"model.name": "paper-1b"})
-    assert [local_kind_for(devices) for devices in (1, 2)] == ["cuda", "cpu"]
+    assert [local_kind(devices) for devices in (1, 2)] == ["cuda", "cpu"]
     assert on_this_host(job, 1) == (job, ()) and job.dtype == "bf16"
     settled, (note,) = on_this_host(job, 2)
     assert settled.dtype == "fp32" and "CPU ranks" in note

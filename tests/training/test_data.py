@@ -16,7 +16,7 @@ from piper.compiler.compile import compile_subject
 from piper.errors import InputError
 from piper.job import load_job
 from piper.job.data import job_data
-from piper.runtime.worker import Order
+from piper.runtime.worker import StepRequest
 from piper.training.data import documents, order, tokenizing
 from piper.training.data.feeder import Feeder
 from piper.training.training import Training
@@ -196,7 +196,7 @@ def test_workers_that_find_other_samples_leave_the_reading_to_the_driver(workers
     data = job_data(job_of(data="own_unseeded.py:unseeded").source, subject())
     program = compile_subject(subject(), Strategy(pp=2))
     with Training(subject(), program, workers(), optimizer=sgd) as training:
-        (result,) = Feeder(training, data.data, data.whole, 0).steps([Order(0)], ahead=0)
+        (result,) = Feeder(training, data.data, data.whole, 0).steps([StepRequest(0)], ahead=0)
     assert result.loss == pytest.approx(subject().module(**next(data.batches())).item(), rel=1e-9)
 
 
@@ -215,9 +215,9 @@ def test_steps_equal_those_on_batches_that_the_driver_sends(workers, kind):
     with Training(counting, program, workers(), optimizer=sgd) as training:
         feeder = Feeder(training, data.data, data.whole, 0)
         assert feeder.by_workers == (kind == "data_set")
-        results = [*feeder.steps([Order(0), Order(1)], ahead=2)]
+        results = [*feeder.steps([StepRequest(0), StepRequest(1)], ahead=2)]
         with pytest.raises(InputError, match="line 14, in __getitem__: OSError: unreadable"):
-            for result in feeder.steps([Order(number) for number in range(2, 7)], ahead=2):
+            for result in feeder.steps([StepRequest(number) for number in range(2, 7)], ahead=2):
                 results.append(result)
         assert (training.steps, feeder.position) == (5, 20)
     assert [result.loss for result in results] == pytest.approx(expected, rel=1e-9)

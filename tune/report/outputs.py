@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 
 from piper.directives.files import write_directives
-from piper.errors import InputError, RunError
-from piper.files import json_text, prepare_folder, write_text
+from piper.errors import InputError
+from piper.files import json_text, prepare_folder, write_text, writing
 from piper.job import Job, write_job
 from piper.report.results import keep_others
 from piper.schedules.strategy import Strategy
@@ -37,12 +37,10 @@ def prepare(job: Job, out: Path) -> None:
 def write(job: Job, result: Result, out: Path) -> None:
     strategy = result.best.strategy
     program = result.evaluator.program(strategy)
-    try:
-        write_directives(program.directives, out / BEST_DIRECTIVES)
+    write_directives(program.directives, out / BEST_DIRECTIVES)
+    with writing(f"to {out}"):
         for name in (CSV_FILE, REFINED_PROFILE, *PICTURE_FILES):  # they would pass for this one's
             (out / name).unlink(missing_ok=True)
-    except OSError as error:
-        raise RunError(f"Cannot write {error.filename}: {error.strerror}.") from None
     if strategy.schedule == AUTO:  # another profile, or release, would order it otherwise
         strategy = Strategy(directives=str(out / BEST_DIRECTIVES))
     write_job(job, strategy, out / BEST_JOB)

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from piper.report.page import Columns, Figure, Section, plain
+from piper.report.page import Chart, Columns, Section, plain
 from piper.report.totals import MEASURED_COLOUR
 from piper.report.units import Unit, bytes_unit, seconds_unit
 from piper.text import bytes_text, seconds_text
@@ -70,7 +70,7 @@ def field_section(result: Result) -> Section:
         **(limit_line(usable / unit.size) if usable < 2.5 * most else {}),
     }
     remark = "Each dot is a simulated plan. Better is up and to the left."
-    return Section("Speed against memory", [remark, Figure("", traces, layout, 420)])
+    return Section("Speed against memory", [remark, Chart("", traces, layout, 420)])
 
 
 def validation_sections(result: Result) -> list[Section]:
@@ -98,7 +98,7 @@ def validation_sections(result: Result) -> list[Section]:
     return [Section("Predicted against measured", [remark, Columns(figures)])] if figures else []
 
 
-def _diagonal(title: str, pairs: Sequence[_Pair], unit: Unit) -> Figure:
+def _diagonal(title: str, pairs: Sequence[_Pair], unit: Unit) -> Chart:
     top = 1.15 * max(max(pair.predicted, pair.measured + pair.spread) for pair in pairs) / unit.size
     low = 0.8 * min(min(pair.predicted, pair.measured - pair.spread) for pair in pairs) / unit.size
     ends = [low, top]
@@ -121,7 +121,7 @@ def _diagonal(title: str, pairs: Sequence[_Pair], unit: Unit) -> Figure:
         "yaxis": {**_axis("measured", unit), "range": ends},
     }
     error = sum(abs(pair.predicted / (pair.measured or 1) - 1) for pair in pairs) / len(pairs)
-    return Figure(
+    return Chart(
         f"{title}: off by {error:.0%} on average", [{**even, "hoverinfo": "skip"}, dots], layout
     )
 

@@ -1,19 +1,16 @@
 """The file that holds a folder's studies: an Optuna journal, with one writer at a time."""
 
 import contextlib
-import errno
-import fcntl
 import itertools
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
-from piper.errors import InputError
+from piper.files import sole_use
 from piper.progress import note
 
 # A kill can leave Optuna's lock file behind, for which the next search then waits this long.
@@ -23,8 +20,8 @@ _LOCK_GRACE_SECONDS = 3
 @contextlib.contextmanager
 def journal_at(path: Path) -> Iterator[JournalStorage]:
     """A file that cannot be read is kept under another name, and a new one begins."""
-    with path.open("a+b") as file:
-        _lock(file, path)
+    busy = f"Another piper-tune is writing to {path.parent}. Wait for it, or give --out another."
+    with path.open("a+b") as file, sole_use(path, busy):
         file.seek(0)
         text = file.read()
         # A kill may have cut the last line short, and the next would be joined to it.
@@ -46,17 +43,6 @@ def journal_at(path: Path) -> Iterator[JournalStorage]:
 def _opened(path: Path) -> JournalStorage:
     lock = JournalFileOpenLock(str(path), _LOCK_GRACE_SECONDS)
     return JournalStorage(JournalFileBackend(str(path), lock))
-
-
-def _lock(file: BinaryIO, path: Path) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):  # others mean a file system without locks
-            raise InputError(
-                f"Another piper-tune is writing to {path.parent}. Wait for it, or give --out "
-                "another folder."
-            ) from None
 
 
 def _set_aside(text: bytes, path: Path) -> None:

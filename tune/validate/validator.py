@@ -7,8 +7,8 @@ from typing import Any
 from piper.cluster.pool import Pool
 from piper.errors import InputError
 from piper.ir.plan import Program
+from piper.machine import usable_cores
 from piper.progress import note, progress
-from piper.runtime.cpu import usable_cores
 from piper.runtime.interpreter import Settings
 from piper.schedules.strategy import Strategy
 from piper.training.capacity import check_memory
@@ -27,7 +27,7 @@ _RERANKED = 20
 _LONG_REHEARSAL_SECONDS = 60.0
 
 
-class Proving:
+class Validator:
     """Bad data, weights or address are refused when it is made, before a search takes its time."""
 
     def __init__(self, setting: TuningSetup) -> None:

@@ -13,7 +13,7 @@ from piper.progress import note
 from piper.text import facts, seconds_text
 from profiles.files import SHIPPED, load_profile, save_profile
 from profiles.importers.files import read_findings
-from profiles.importers.findings import Findings, Hints, Transfer, gpu_model
+from profiles.importers.findings import Findings, Hints, TimedTransfer, gpu_model
 from profiles.importers.merge import Imported, merge
 from profiles.local import LocalProfile
 
@@ -61,7 +61,7 @@ def _data(result: Imported) -> dict[str, Any]:
 
 
 def _rows(result: Imported) -> dict[str, str]:
-    groups: dict[str, list[Transfer]] = defaultdict(list)
+    groups: dict[str, list[TimedTransfer]] = defaultdict(list)
     for timed in result.transfers:
         nodes = several(timed.nodes or 1, "node")
         groups[f"{timed.op}, {timed.ranks} ranks on {nodes}"].append(timed)

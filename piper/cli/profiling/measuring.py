@@ -1,23 +1,22 @@
 """What `piper-profile measure` does and reports."""
 
 import contextlib
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from piper.cli import output, plans
 from piper.cluster import start_workers
-from piper.cluster.capacity import check_devices
 from piper.cluster.pool import Pool
 from piper.errors import InputError, several
 from piper.ir.plan import Program
 from piper.job import Job
 from piper.job.tables import LOCAL
+from piper.machine import check_devices, local_kind
 from piper.progress import progress
 from piper.text import bytes_text, facts, seconds_text
 from profiles.files import SHIPPED, load_profile, overlay, save_profile
-from profiles.format import Figure, Link, Profile, Section
-from profiles.local import LocalProfile, local_kind
+from profiles.format import Figure, Link, Profile, ProfileSection
+from profiles.local import LocalProfile
 from profiles.measure.kernels import cases_of
 
 
@@ -45,7 +44,7 @@ def measure_machine(
             )
         programs = [_compiled(job, kind)] if job else []
         if site.ranks and not pool:
-            check_devices(site.ranks, on_gpus=kind == "cuda")
+            check_devices(site.ranks, kind)
             pool = stack.enter_context(start_workers(site.ranks, launcher="spawn", device=kind))
         with progress("Measuring") as task:
             measured = LocalProfile(kind, fresh=True).covering(programs, pool, task.advance)
@@ -76,9 +75,8 @@ def _compiled(job: Job, kind: str) -> Program:
     """A model that names no type gets the one in which such a device trains it."""
     if not job.model.dtype and not job.model.function:
         # Any name but local's stands for a GPU.
-        on_gpu = replace(job, cluster=job.cluster.model_copy(update={"profile": SHIPPED[0]}))
-        dtype = "fp32" if kind == "cpu" else on_gpu.dtype
-        job = replace(job, model=job.model.model_copy(update={"dtype": dtype}))
+        dtype = "fp32" if kind == "cpu" else job.changed(cluster={"profile": SHIPPED[0]}).dtype
+        job = job.changed(model={"dtype": dtype})
     return plans.compiled(job, job.fixed_strategy())[1]
 
 
@@ -124,7 +122,7 @@ def _nics(base: Link | None, measured: Link) -> dict[str, Any]:
     }
 
 
-def _observed(section: Section) -> dict[str, Any]:
+def _observed(section: ProfileSection) -> dict[str, Any]:
     return {name: got for name, got in section if isinstance(got, Figure) and got.origin.observed}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from piper.errors import InputError
-from piper.files import VERSION
+from piper.files import VERSION, check_version
 from piper.inputs.json_files import read_json
 from tune.defaults import RESULT
 
@@ -99,8 +99,8 @@ def from_result(path: Path) -> list[Measurement]:
 def _parsed(path: Path) -> dict[str, Any]:
     data = read_json(path, "result", _MAX_MIB)
     match data:
-        case {"version": int(version)} if version > VERSION:
-            raise InputError(f"{path}: this result has version {version}. Upgrade Piper.")
+        case {"version": int(version)}:
+            check_version(path, version, VERSION)
     return data if isinstance(data, dict) else {}
 
 

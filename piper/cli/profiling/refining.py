@@ -16,9 +16,9 @@ from piper.inputs.places import Places
 from piper.ir.mesh import AXES
 from piper.ir.plan import Program
 from piper.job import Job
-from piper.job.cluster import check_cluster, cluster_for, stored_profile
-from piper.job.local import local_kind_for, on_this_host
+from piper.job.cluster import check_cluster, cluster_for, on_this_host, stored_profile
 from piper.job.tables import LOCAL
+from piper.machine import local_kind
 from piper.progress import note, progress
 from piper.schedules.strategy import Strategy
 from piper.text import facts, seconds_text
@@ -33,7 +33,7 @@ def refine_job(
     job: Job, measurements: Sequence[Measurement], base: str | None, out: Path | None
 ) -> output.Report:
     if base is not None:
-        job = dataclasses.replace(job, cluster=job.cluster.model_copy(update={"profile": base}))
+        job = job.changed(cluster={"profile": base})
     kind = None if job.cluster.profile == LOCAL else stored_profile(job).device.kind
     subjects: dict[int | None, Subject] = {}
     with progress(f"Compiling {job.name}"):
@@ -70,7 +70,7 @@ def _compiled(
         strategy = job.fixed_strategy()
         if kind is None:
             check_cluster(job, strategy.devices)
-            job, kind = on_this_host(job, strategy.devices)[0], local_kind_for(strategy.devices)
+            job, kind = on_this_host(job, strategy.devices)[0], local_kind(strategy.devices)
         _check_alike(job, measured, kind)
         if job.global_batch not in subjects:
             subjects[job.global_batch] = job.subject(real_weights=False)
@@ -99,15 +99,14 @@ def _as_measured(job: Job, measured: Measurement) -> Job:
     # Each value is checked before any is multiplied. Only ep depends on the others.
     Strategy(**{key: value for key, value in measured.fields.items() if key != "ep"})
     fields: dict[str, Any] = {**({} if measured.whole else job.strategy), **measured.fields}
-    cluster, train = job.cluster, job.train
     if measured.whole or "dp" in measured.fields:
-        cluster = cluster.model_copy(update={"devices": None})
-    elif cluster.devices and measured.fields.keys() & AXES:
+        job = job.changed(cluster={"devices": None})
+    elif job.cluster.devices and measured.fields.keys() & AXES:
         fields.pop("dp", None)
     if measured.global_batch:
-        train = train.model_copy(update={"global_batch": measured.global_batch})
+        job = job.changed(train={"global_batch": measured.global_batch})
     places = Places() if measured.fields else job.places
-    return dataclasses.replace(job, strategy=fields, cluster=cluster, train=train, places=places)
+    return dataclasses.replace(job, strategy=fields, places=places)
 
 
 def _table(rows: Sequence[tuple[Strategy, float, float, float]]) -> Table:

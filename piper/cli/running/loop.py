@@ -17,8 +17,8 @@ from piper.errors import InputError
 from piper.inputs.text import shown
 from piper.job import Job
 from piper.job.data import JobData
-from piper.progress import Task, note, progress
-from piper.runtime.worker import Order
+from piper.progress import Progress, note, progress
+from piper.runtime.worker import StepRequest
 from piper.training.data.feeder import Feeder
 from piper.training.data.order import Epochs
 from piper.training.evaluation import Evaluation
@@ -81,7 +81,7 @@ class Loop:
         self.evaluations = {n: loss for n, loss in self.evaluations.items() if n <= step}
         self.metrics.rewind(step)
 
-    def _take_steps(self, training: Training, feeder: Feeder, first: int, task: Task) -> None:
+    def _take_steps(self, training: Training, feeder: Feeder, first: int, task: Progress) -> None:
         train, done = self.job.train, training.steps
 
         def is_step(number: int) -> bool:
@@ -94,7 +94,7 @@ class Loop:
         timed = self.timeline and self.timed is None and is_step(_TIMELINE_STEP)
         profiled = self.kernels and not self.profiled and is_step(_KERNELS_STEP)
         orders = [
-            Order(number, train.lr_factor(number), is_step(_MEMORY_STEP), timed or profiled)
+            StepRequest(number, train.lr_factor(number), is_step(_MEMORY_STEP), timed or profiled)
             for number in range(done, done + count)
         ]
         records: list[dict[str, Any]] = []

@@ -1,13 +1,11 @@
 """The run's metrics, as JSON Lines."""
 
-import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from piper.errors import RunError
-from piper.files import VERSION, finite
+from piper.files import VERSION, finite, writing
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -22,7 +20,7 @@ class Metrics:
         """Drop the lines of later steps, which will be taken again, and any that was cut off."""
         if self._path is None:
             return
-        with self._writing(), self._path.open("a+b") as file:
+        with writing(self._path), self._path.open("a+b") as file:
             file.seek(0)
             length = 0
             for line in file:
@@ -33,17 +31,10 @@ class Metrics:
 
     def add(self, records: Iterable[Mapping[str, Any]]) -> None:
         if self._path is not None:
-            with self._writing(), self._path.open("a", encoding="utf-8") as file:
+            with writing(self._path), self._path.open("a", encoding="utf-8") as file:
                 file.writelines(
                     f"{json.dumps(finite({'version': VERSION, **r}))}\n" for r in records
                 )
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(f"Cannot write {self._path}: {error.strerror}.") from None
 
 
 def _is_by(line: bytes, step: int) -> bool:

@@ -33,7 +33,7 @@ def peak_flops_per_second(program: Program, pool: Pool) -> float:
     return rate * program.devices
 
 
-def _fastest_product(worker: Any, dtype: torch.dtype) -> tuple[str, float]:
+def _fastest_matmul(worker: Any, dtype: torch.dtype) -> tuple[str, float]:
     device = worker.device
     rate = 0.0
     for size in _SIZES[device.type]:

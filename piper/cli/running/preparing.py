@@ -4,23 +4,21 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from piper.capture.subject import Subject
 from piper.cli import plans
 from piper.cli.running.loop import Loop
 from piper.cli.running.metrics import METRICS_FILE, Metrics
-from piper.cli.running.resuming import Checkpoints, checkpoint_folder, sole_use
+from piper.cli.running.resuming import Checkpoints, checkpoint_folder
 from piper.cluster import is_local
-from piper.cluster.capacity import check_devices
 from piper.errors import InputError
-from piper.files import prepare_folder
+from piper.files import prepare_folder, sole_use
 from piper.ir.plan import Program
 from piper.job import Job
+from piper.job.cluster import on_this_host
 from piper.job.data import JobData, job_data
-from piper.job.local import local_kind_for, on_this_host
 from piper.job.optimizer import check_groups
 from piper.job.tables import LOCAL
+from piper.machine import check_devices, gpu_count, local_kind
 from piper.progress import note, progress
 from piper.report import results
 from piper.schedules.strategy import Strategy
@@ -31,7 +29,7 @@ from piper.training.storage.pretrained import INDEX_FILE, WEIGHTS_FILE, Found
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     """The command's flags."""
 
     out: Path | None
@@ -55,7 +53,9 @@ class Prepared:
     loop: Loop
 
 
-def prepare(job: Job, strategy: Strategy, options: Options, held: contextlib.ExitStack) -> Prepared:
+def prepare(
+    job: Job, strategy: Strategy, options: RunOptions, held: contextlib.ExitStack
+) -> Prepared:
     """The run has its folders to itself until `held` is closed."""
     out, here, devices = options.out, is_local(options.address), job.cluster.devices
     if options.kernels and not (out and options.report):
@@ -68,7 +68,7 @@ def prepare(job: Job, strategy: Strategy, options: Options, held: contextlib.Exi
     check_groups(job, blank.module)
     if here:
         _, device = _on_this_machine(job, options, program.devices, "")
-        if options.device is None and device == "cpu" and torch.cuda.device_count():
+        if options.device is None and device == "cpu" and gpu_count():
             note(f"This host has one GPU, so the {program.devices} devices are CPU ranks.")
         with job.places.blame(""):
             capacity.check_memory(blank, program, job.train.optimizer_states, device == "cuda")
@@ -103,18 +103,18 @@ def _forewarn(job: Job, out: Path | None, checkpoints: Checkpoints) -> None:
         )
 
 
-def _on_this_machine(job: Job, options: Options, devices: int, key: str) -> tuple[Job, str]:
+def _on_this_machine(job: Job, options: RunOptions, devices: int, key: str) -> tuple[Job, str]:
     """A `local` job runs on the devices that piper-tune and piper-sim took it to be for."""
-    device = options.device or ("cuda" if torch.cuda.device_count() else "cpu")
-    if options.device != "cuda" and torch.cuda.device_count() and job.cluster.profile == LOCAL:
-        device = options.device or local_kind_for(devices)
+    device = options.device or local_kind()
+    if options.device != "cuda" and gpu_count() and job.cluster.profile == LOCAL:
+        device = options.device or local_kind(devices)
         job, _ = on_this_host(job, devices)
     with job.places.blame(key):
-        check_devices(devices, device == "cuda")
+        check_devices(devices, device)
     return job, device
 
 
-def _claim_folders(job: Job, options: Options, held: contextlib.ExitStack) -> Path | None:
+def _claim_folders(job: Job, options: RunOptions, held: contextlib.ExitStack) -> Path | None:
     series, folders = checkpoint_folder(job, options.out), set()
     if out := options.out:
         if out.resolve() in _model_folders(job):
@@ -132,8 +132,9 @@ def _claim_folders(job: Job, options: Options, held: contextlib.ExitStack) -> Pa
         with job.places.blame("train.checkpoint_dir"):
             prepare_folder(series)
         folders.add(series.resolve())
-    for folder in folders:
-        held.enter_context(sole_use(folder))
+    for folder in folders:  # two runs in one would delete each other's checkpoints
+        refusal = f"Another run is using {folder}. Give this one its own."
+        held.enter_context(sole_use(folder, refusal))
     return series
 
 

@@ -1,10 +1,7 @@
 """Which checkpoint a run goes on from, and where it saves the next."""
 
 import contextlib
-import fcntl
 import json
-import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,22 +29,6 @@ def checkpoint_folder(job: Job, out: Path | None) -> Path | None:
         message = "checkpoints need a folder. Give --out, or set checkpoint_dir under [train]."
         raise job.places.error("train.checkpoint_every", message)
     return out and out.absolute() / _FOLDER
-
-
-@contextlib.contextmanager
-def sole_use(folder: Path) -> Iterator[None]:
-    """Two runs in one folder would delete each other's checkpoints."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another run is using {folder}. Give this one its own.") from None
-        except OSError:  # the file system has no such locks
-            pass
-        yield
-    finally:
-        os.close(descriptor)
 
 
 class Checkpoints:

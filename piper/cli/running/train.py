@@ -8,11 +8,11 @@ from typing import Any
 from piper.cli import output, plans
 from piper.cli.running import reporting
 from piper.cli.running.peak import peak_flops_per_second
-from piper.cli.running.preparing import Options, Prepared, prepare
+from piper.cli.running.preparing import Prepared, RunOptions, prepare
 from piper.cli.running.stopping import stoppable
 from piper.cluster import start_workers
 from piper.errors import InputError, OutOfMemoryError, RunError, WorkerError, several
-from piper.files import json_text, write_text
+from piper.files import json_text, write_text, writing
 from piper.job import Job
 from piper.job.models.hub import HubSource, load_tokenizer
 from piper.job.tables import BYTES
@@ -24,7 +24,7 @@ from piper.training.training import Training
 from profiles.capacity import shortage
 
 
-def train(job: Job, strategy: Strategy, options: Options) -> output.Report:
+def train(job: Job, strategy: Strategy, options: RunOptions) -> output.Report:
     with contextlib.ExitStack() as held:
         run = prepare(job, strategy, options, held)
         restarts = 0
@@ -41,7 +41,7 @@ def train(job: Job, strategy: Strategy, options: Options) -> output.Report:
 
 
 @contextlib.contextmanager
-def _started(run: Prepared, options: Options, restarts: int) -> Iterator[Training]:
+def _started(run: Prepared, options: RunOptions, restarts: int) -> Iterator[Training]:
     job, devices = run.job, run.program.devices
     with contextlib.ExitStack() as stack:
         with progress(f"Starting {several(devices, 'worker')}"):
@@ -76,7 +76,7 @@ def _started(run: Prepared, options: Options, restarts: int) -> Iterator[Trainin
 
 
 def _trained(
-    run: Prepared, training: Training, strategy: Strategy, options: Options, restarts: int
+    run: Prepared, training: Training, strategy: Strategy, options: RunOptions, restarts: int
 ) -> output.Report:
     job, loop, pool, out = run.job, run.loop, training.pool, options.out
     with stoppable() as stop:
@@ -116,12 +116,9 @@ def _write(job: Job, training: Training, result: dict[str, Any], out: Path) -> N
     with progress("Writing the weights"):
         training.export(out)
         if isinstance(job.source, HubSource) and job.tokenizer != BYTES:
-            try:
+            # A job without text need not have one.
+            with contextlib.suppress(InputError), writing(f"the tokenizer to {out}"):
                 load_tokenizer(job.tokenizer).save_pretrained(out)
-            except InputError:  # a job without text need not have one
-                pass
-            except OSError as error:
-                raise RunError(f"Cannot write the tokenizer to {out}: {error}.") from None
     if result["losses"] or not (out / RESULT_FILE).exists():
         drop_report(out)
         write_text(out / RESULT_FILE, json_text(result) + "\n")

@@ -86,7 +86,7 @@ class _CostedLayout:
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class _CandidateOrder:
     """If `plain`, its directives state no costs, like those of a named family."""
 
     setting: _CostedLayout
@@ -106,7 +106,7 @@ class _Planner:
         self._limit, self._judge = limit, judge
         self._queue: list[tuple[float, int, Callable[[], None]]] = []
         self._serial = itertools.count()
-        self._candidates: list[_Candidate] = []
+        self._candidates: list[_CandidateOrder] = []
         self._best: Program | None = None
         self._least_seconds = math.inf
 
@@ -145,20 +145,20 @@ class _Planner:
 
     def _search(self, setting: _CostedLayout, own: bool) -> None:
         for found in own_orders(setting.workload) if own else ():
-            self._add(_Candidate(setting, found))
+            self._add(_CandidateOrder(setting, found))
         for found in family_orders(setting.workload):
             if found.estimate.keeps_in_flight(setting.workload):
                 if found.splits:
-                    self._add(_Candidate(setting, found))
-                self._add(_Candidate(setting, found, plain=True))
+                    self._add(_CandidateOrder(setting, found))
+                self._add(_CandidateOrder(setting, found, plain=True))
 
-    def _add(self, candidate: _Candidate) -> None:
+    def _add(self, candidate: _CandidateOrder) -> None:
         self._candidates.append(candidate)
         if all(peak <= room * _DOUBT for peak, room in candidate.peaks_and_rooms):
             seconds = candidate.found.estimate.seconds + candidate.setting.after_seconds
             self._later(seconds, lambda: self._try(candidate))
 
-    def _try(self, candidate: _Candidate) -> None:
+    def _try(self, candidate: _CandidateOrder) -> None:
         program, states = self._compiled(candidate), self._limit.optimizer_states
         plans = list(program.plans)
         if candidate.setting.workload.mirrored:
@@ -172,7 +172,7 @@ class _Planner:
         elif (seconds := self._judge(program)) < self._least_seconds:
             self._best, self._least_seconds = program, seconds
 
-    def _retry(self, candidate: _Candidate, over: list[float]) -> None:
+    def _retry(self, candidate: _CandidateOrder, over: list[float]) -> None:
         setting = candidate.setting
         if candidate.found.family or not setting.retries:
             return
@@ -187,15 +187,15 @@ class _Planner:
         found = own_order(workload, candidate.found.overlaps)
         if found.order != candidate.found.order:
             seconds = found.estimate.seconds + setting.after_seconds
-            self._later(seconds, lambda: self._try(_Candidate(setting, found)))
+            self._later(seconds, lambda: self._try(_CandidateOrder(setting, found)))
 
-    def _compiled(self, candidate: _Candidate) -> Program:
+    def _compiled(self, candidate: _CandidateOrder) -> Program:
         layers = candidate.setting.layout.layers
         strategy = self._strategy.with_schedule(candidate.found.builder, stage_layers=layers)
         costs = [] if candidate.plain else candidate.setting.workload.cost_directives()
         return program_of(self._probes.model, self._probes.global_batch, strategy, costs)
 
 
-def _shortfall(candidate: _Candidate) -> tuple[float, float]:
+def _shortfall(candidate: _CandidateOrder) -> tuple[float, float]:
     excess = max(peak - room for peak, room in candidate.peaks_and_rooms)
     return excess, candidate.found.estimate.seconds

@@ -13,7 +13,7 @@ from typing import Any
 from piper.capture.batch import Inputs
 from piper.errors import PiperError
 from piper.runtime.feeds import Counts
-from piper.runtime.worker import Order
+from piper.runtime.worker import StepRequest
 from piper.training.data.order import Data, Epochs
 from piper.training.data.reader import ShareReader, probe
 from piper.training.training import StepResult, Training
@@ -33,7 +33,7 @@ class Feeder:
         self._next: Inputs | PiperError | None = None
         self.by_workers = isinstance(data, Epochs) and self._hand_over()
 
-    def steps(self, orders: Sequence[Order], ahead: int) -> Iterator[StepResult]:
+    def steps(self, orders: Sequence[StepRequest], ahead: int) -> Iterator[StepResult]:
         """Run the steps, or those before a batch that is bad, and read `ahead` further batches."""
         if self.by_workers:
             yield from self._read_by_workers(orders, ahead)
@@ -61,7 +61,7 @@ class Feeder:
             calls.append((reader if reads else None,))
         return all(training.pool.call("read_with", calls))
 
-    def _read_by_workers(self, orders: Sequence[Order], ahead: int) -> Iterator[StepResult]:
+    def _read_by_workers(self, orders: Sequence[StepRequest], ahead: int) -> Iterator[StepResult]:
         positions = [self.position + at * self._size for at in range(len(orders) + ahead)]
         if unread := [p for p in positions[: len(orders)] if p not in self._counts]:
             self._call([[]] * self._training.pool.size, unread)
@@ -98,7 +98,7 @@ class Feeder:
             self._counts[position] = next(faults, None) or [*itertools.chain(*replicas)]
         return reports
 
-    def _read_here(self, order: Order, more: bool) -> StepResult:
+    def _read_here(self, order: StepRequest, more: bool) -> StepResult:
         rows = self._next or self._rows(self.position)
         if isinstance(rows, PiperError):
             raise rows

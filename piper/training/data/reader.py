@@ -8,7 +8,7 @@ import torch
 
 from piper.capture.batch import BatchForm, Inputs, LossWeight, counted
 from piper.errors import PiperError
-from piper.runtime.feeds import Counts, BatchPart, Share
+from piper.runtime.feeds import BatchPart, Counts, Share
 from piper.training.data.order import Data, fingerprint
 from piper.training.indices import IndexCheck
 

@@ -24,7 +24,7 @@ class DamagedError(InputError):
     """A file is not as it was written."""
 
 
-class Block(NamedTuple):
+class FileBlock(NamedTuple):
     """The box at `offsets` of a tensor, in row-major order from byte `start` of a file."""
 
     path: str
@@ -74,9 +74,9 @@ class Block(NamedTuple):
 class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
-    blocks: tuple[Block, ...]
+    blocks: tuple[FileBlock, ...]
 
-    def behind(self, boxes: Iterable[Box]) -> Iterator[Block]:
+    def behind(self, boxes: Iterable[Box]) -> Iterator[FileBlock]:
         """The blocks that hold any of `boxes`."""
         return (block for box in boxes for block in self.blocks if block.overlap(box))
 
@@ -97,7 +97,7 @@ def _narrowed(box: Box, starts: Offsets, ends: Offsets) -> Box:
     return Box(box.name, starts, box.values[tuple(slice(a - o, b - o) for a, b, o in inside)])
 
 
-def _copy(block: Block, box: Box) -> None:
+def _copy(block: FileBlock, box: Box) -> None:
     starts = [at - offset for at, offset in zip(box.offsets, block.offsets, strict=True)]
     rows = block.rows(starts[0], len(box.values)) if starts else block.rows(0, 1)
     box.values.copy_(box._replace(offsets=(0, *starts[1:])[: len(starts)]).within(rows))

@@ -14,10 +14,10 @@ from piper.training.storage.chunks import Written, metadata, write_boxes
 from piper.training.storage.folders import checkpoints_in, drafted, is_checkpoint
 from piper.training.storage.manifest import (
     MANIFEST_FILE,
-    Chunk,
-    Entry,
     Manifest,
     Optimized,
+    StoredChunk,
+    StoredTensor,
     read_manifest,
 )
 from piper.training.storage.weights import Weights
@@ -84,9 +84,9 @@ def _optimized(
     return optimized
 
 
-def _entry(shape: Sequence[int], written: Sequence[Written]) -> Entry:
+def _entry(shape: Sequence[int], written: Sequence[Written]) -> StoredTensor:
     chunks = [
-        Chunk(
+        StoredChunk(
             file=Path(b.path).name,
             start=b.start,
             offsets=b.offsets,
@@ -96,7 +96,7 @@ def _entry(shape: Sequence[int], written: Sequence[Written]) -> Entry:
         for b, _, _ in written
     ]
     dtype = str(written[0].block.dtype).removeprefix("torch.")
-    return Entry(shape=tuple(shape), dtype=dtype, chunks=chunks)
+    return StoredTensor(shape=tuple(shape), dtype=dtype, chunks=chunks)
 
 
 def _file_sizes(written: Mapping[str, list[Written]]) -> dict[str, int]:

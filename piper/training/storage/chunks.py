@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from piper.runtime.parts import Box
-from piper.training.storage.blocks import BLOCK_BYTES, Block
+from piper.training.storage.blocks import BLOCK_BYTES, FileBlock
 
 METADATA_FILE = ".metadata"
 _ZIP_HEADER = struct.Struct("<26x2H")
@@ -23,7 +23,7 @@ _ZIP_HEADER = struct.Struct("<26x2H")
 class Written(NamedTuple):
     """A block, and the place in the same file of the `torch.save` archive that holds it."""
 
-    block: Block
+    block: FileBlock
     start: int
     length: int
 
@@ -39,7 +39,7 @@ def write_boxes(path: Path, boxes: Iterable[Box]) -> dict[str, list[Written]]:
             raw = memoryview(archive.getvalue())
             crc32 = zlib.crc32(raw[inside : inside + values.nbytes])
             place = (str(path), start + inside, values.dtype, box.offsets, tuple(values.shape))
-            written[box.name].append(Written(Block(*place, crc32), start, file.write(raw)))
+            written[box.name].append(Written(FileBlock(*place, crc32), start, file.write(raw)))
         file.flush()
         os.fsync(file.fileno())
     return dict(written)

@@ -19,7 +19,7 @@ _DRAFT_PATTERN = r"^\.piper_[0-9a-f]{12}_\d\.draft$"
 _STEP_PATTERN = r"step-(\d+)"
 
 
-class Draft:
+class PendingSave:
     """A save that is under way."""
 
     def __init__(self, folder: Path) -> None:
@@ -47,9 +47,9 @@ class Draft:
 
 
 @contextlib.contextmanager
-def drafted(folder: Path) -> Iterator[Draft]:
+def drafted(folder: Path) -> Iterator[PendingSave]:
     """A draft that leaves nothing behind unless it is committed."""
-    draft, made = Draft(folder), False
+    draft, made = PendingSave(folder), False
     try:
         made = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)

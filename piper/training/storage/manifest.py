@@ -14,7 +14,8 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
 
 from piper.errors import InputError
-from piper.training.storage.blocks import Block, DamagedError, Stored
+from piper.files import check_version
+from piper.training.storage.blocks import DamagedError, FileBlock, Stored
 
 MANIFEST_FILE = "piper.json"
 VERSION = 1
@@ -29,7 +30,7 @@ class _Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Chunk(_Record):
+class StoredChunk(_Record):
     """A box of a tensor, whose numbers start at byte `start` of `file`."""
 
     file: _DataFile
@@ -39,10 +40,10 @@ class Chunk(_Record):
     crc32: int
 
 
-class Entry(_Record):
+class StoredTensor(_Record):
     shape: _Sizes
     dtype: str
-    chunks: list[Chunk]
+    chunks: list[StoredChunk]
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -59,7 +60,7 @@ class Entry(_Record):
     def stored(self, folder: Path) -> Stored:
         dtype = vars(torch)[self.dtype]
         blocks = (
-            Block(str(folder / c.file), c.start, dtype, c.offsets, c.sizes, c.crc32)
+            FileBlock(str(folder / c.file), c.start, dtype, c.offsets, c.sizes, c.crc32)
             for c in self.chunks
         )
         return Stored(self.shape, dtype, tuple(blocks))
@@ -70,7 +71,7 @@ class Optimized(_Record):
 
     group: dict[str, Any] = {}
     values: dict[str, Any] = {}
-    tensors: dict[str, Entry] = {}
+    tensors: dict[str, StoredTensor] = {}
 
 
 class Manifest(_Record):
@@ -80,7 +81,7 @@ class Manifest(_Record):
     seed: int
     notes: dict[str, Any]
     files: dict[_DataFile, int]
-    model: dict[str, Entry]
+    model: dict[str, StoredTensor]
     optimizer: str
     optimized: dict[str, Optimized]
 
@@ -95,10 +96,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         content = json.loads(path.read_bytes())
         version, checksum = content.pop("version"), content.pop("crc32", None)
-        if version > VERSION:
-            raise InputError(
-                f"{path} has version {version}, and this Piper reads {VERSION}. Upgrade Piper."
-            )
+        check_version(path, version, VERSION)
         if checksum != _checksum(content):
             raise DamagedError(f"{path} is damaged: its checksum is wrong.")
         manifest = Manifest.model_validate(content)

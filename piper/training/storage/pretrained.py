@@ -12,7 +12,7 @@ from torch import nn
 
 from piper.capture.huggingface import pretrained_modules
 from piper.errors import InputError
-from piper.training.storage.blocks import Block, Stored
+from piper.training.storage.blocks import FileBlock, Stored
 from piper.training.storage.conversions import Converted, converted
 from piper.training.storage.folders import checkpoints_in, is_checkpoint
 from piper.training.storage.manifest import read_manifest
@@ -133,6 +133,6 @@ def _tensors_in(path: Path) -> dict[str, Stored]:
         shape, dtype = tuple(entry["shape"]), _DTYPES[entry["dtype"]]
         start = 8 + length + entry["data_offsets"][0]
         tensors[key] = Stored(
-            shape, dtype, (Block(str(path), start, dtype, (0,) * len(shape), shape),)
+            shape, dtype, (FileBlock(str(path), start, dtype, (0,) * len(shape), shape),)
         )
     return tensors
