@@ -1,5 +1,6 @@
 """From a job's setting to a result, by way of the study in its folder."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from dataclasses import replace
 
 import optuna
 from optuna.storages import BaseStorage, InMemoryStorage
+from optuna.trial import TrialState
 
 from piper.errors import InputError
 from piper.progress import note, progress
@@ -72,46 +74,45 @@ def _study(
     setting: TuningSetup, evaluator: Evaluator, seed: int, storage: BaseStorage, may_begin: bool
 ) -> optuna.Study:
     """The job's stored study, if its predictions still hold. Otherwise that stays as it is, like
-    the studies of other jobs, and a new one begins."""
+    the studies of other jobs, and a new one begins with the same strategies."""
     problem, space = setting.problem, valid_space(setting.problem)
-    job = identity(problem, space, setting.job.name, seed)
+    job, codec = identity(problem, space, setting.job.name, seed), Codec(problem, space)
     name, stored = study_name(job), storage.get_all_studies()
     own = [study.study_name for study in stored if study.study_name.startswith(name)]
     others = [study.user_attrs.get("job", {}) for study in stored if study.study_name not in own]
     lack = f"--out has no {STUDY} with trials. Give that folder, or raise --trials."
+    trials: list[Trial] = []
     if own:
         name, study = own[-1], optuna.load_study(study_name=own[-1], storage=storage)
-        trials = _still_valid(study, Codec(problem, space), evaluator, problem.measured)
-        if trials:
+        with contextlib.suppress(LookupError, TypeError, InputError):  # another hand wrote them
+            trials = codec.finished(study)
+        if trials and _still_hold(trials, evaluator, problem.measured):
             note(f"Resuming from the {len(trials)} trials in {STUDY}.")
             return study
-        if trials is None:
-            note(f"This job's study in {STUDY} no longer holds. It is kept, and a new one begins.")
+        if study.get_trials(deepcopy=False, states=[TrialState.COMPLETE, TrialState.PRUNED]):
+            note(
+                f"The predictions in {STUDY} no longer hold. They are kept, and a new study "
+                "begins by simulating their strategies again."
+            )
             name = f"{study_name(job)} no. {len(own) + 1}"
-            lack = "its predictions no longer hold here. Leave --trials out, to search again."
     elif others:
         note(f"{STUDY} holds studies of other jobs. They are kept, and a new one begins.")
         differences = ([key for key in job if other.get(key) != job[key]] for other in others)
         fewest: list[str] = min(differences, key=len)
         nearest = ", ".join(fewest)
         lack = f"the nearest in {STUDY} differs in its {nearest}. Give the job as it was searched."
-    if not may_begin:
+    earlier = [trial for trial in trials if trial.outcome == "simulated"]
+    if not may_begin and not earlier:
         raise InputError(f"--trials 0 takes a stored search as it is, but {lack}")
     study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
     study.set_user_attr("job", job)
+    for trial in sorted(earlier, key=lambda trial: trial.seconds):
+        codec.enqueue(study, trial)
     return study
 
 
-def _still_valid(
-    study: optuna.Study, codec: Codec, evaluator: Evaluator, timed: bool
-) -> list[Trial] | None:
-    """The study's trials; or None if the model's code, or Piper's, has changed what they found."""
-    try:
-        trials = codec.finished(study)
-    except (LookupError, TypeError, InputError):  # another release, or another hand, wrote them
-        return None
-    if not trials:
-        return trials
+def _still_hold(trials: Sequence[Trial], evaluator: Evaluator, timed: bool) -> bool:
+    """The model's code, or Piper's, may have changed what the trials found."""
     then = min(reversed(trials), key=lambda trial: trial.seconds)
     now = evaluator.inspect(then.strategy)
     holds = math.isclose(now.peak_memory_bytes or 0, then.peak_memory_bytes or 0, rel_tol=_DRIFT)
@@ -119,7 +120,7 @@ def _still_valid(
         seconds = evaluator.predict(then.strategy).step_seconds
         drift = _DRIFT_IF_TIMED if timed else _DRIFT
         holds = now.outcome == "fits" and math.isclose(seconds, then.seconds, rel_tol=drift)
-    return trials if holds else None
+    return holds
 
 
 def _repriced(evaluator: Evaluator, candidates: tuple[Candidate, ...]) -> tuple[Candidate, ...]:

@@ -29,14 +29,14 @@ ATTENTION_FLOOR_SECONDS = 1.2e-5
 FLASH_KERNELS = ("flash_attention_2", "torch_flash", "torch_sdpa")
 
 
-def product(kind: Kind, batch: int, m: int, n: int, k: int) -> Work:
+def matmul_work(kind: Kind, batch: int, m: int, n: int, k: int) -> Work:
     nbytes = 2 * batch * (m * k + k * n + m * n)
     return Work(kind, kind, torch.bfloat16, 2 * batch * m * n * k, nbytes, (batch, m, n, k))
 
 
 def gemm_samples(rows: pd.DataFrame) -> list[Sample]:
     cases = rows[["m", "n", "k", "seconds"]].itertuples(index=False)
-    return [Sample([product("matmul", 1, m, n, k)], seconds) for m, n, k, seconds in cases]
+    return [Sample([matmul_work("matmul", 1, m, n, k)], seconds) for m, n, k, seconds in cases]
 
 
 def attention_samples(rows: pd.DataFrame, flash: bool = False) -> list[Sample]:
@@ -67,8 +67,8 @@ def moe_samples(rows: pd.DataFrame) -> list[Sample]:
         groups, each, width = experts // ep, tokens * topk // experts, ffn // tp
         moved = 2 * groups * each * (3 * hidden + 3 * width)
         ops = [
-            product("grouped_matmul", groups, each, 2 * width, hidden),
-            product("grouped_matmul", groups, each, hidden, width),
+            matmul_work("grouped_matmul", groups, each, 2 * width, hidden),
+            matmul_work("grouped_matmul", groups, each, hidden, width),
             Work("rows", "memory", torch.bfloat16, 0, moved),
         ]
         samples.append(Sample(ops, seconds))

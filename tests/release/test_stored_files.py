@@ -101,7 +101,8 @@ def test_a_study_is_resumed_with_all_its_trials():
     for earlier in stored("search/result.json")["candidates"]:
         assert any(contains(strategy, earlier["strategy"]) for strategy in strategies)
     storage = JournalStorage(JournalFileBackend("search/study.log"))
-    assert len(optuna.get_all_study_names(storage)) == 1
+    first = optuna.load_study(study_name=optuna.get_all_study_names(storage)[0], storage=storage)
+    assert first.best_value == stored("search/result.json")["best"]["predicted"]["step_seconds"]
 
 
 def test_a_result_refines_a_profile():

@@ -6,6 +6,7 @@ import json
 import random
 import time
 
+import optuna
 import pytest
 import torch
 
@@ -17,14 +18,15 @@ from piper.schedules.families import FAMILIES
 from piper.schedules.strategy import Strategy
 from profiles import Cluster, load_profile, overlay
 from sim import simulate
-from tune.estimates.bounds import Bounds
 from tune.estimates.estimator import Estimator
 from tune.estimates.shortening import shortened
-from tune.search import evaluate
-from tune.search import pool as bench
+from tune.search import evaluate, pool
 from tune.search.fingerprint import fingerprint
 from tune.search.loop import Budget, search
-from tune.space.axes import strategy_space
+from tune.search.sampler import GuidedSampler
+from tune.search.study import Codec, tell
+from tune.search.trials import Bar, run_trial
+from tune.space.decisions import strategy_space
 from tune.space.diagnosis import unusable_choices
 from tune.space.problem import Problem
 from tune.space.staging import Staging
@@ -36,9 +38,9 @@ PLAIN = {"tp": 1, "streams": {}, "bucket_mib": 1.0, "prefetch": 1, "reshard": "p
 
 
 @functools.cache
-def subject(name="tiny", compute_dtype=None, layers=4):
+def subject(name="tiny", compute_dtype=None, layers=4, **shape):
     with torch.device("meta"):
-        model = Transformer(preset(name, layers=layers))
+        model = Transformer(preset(name, layers=layers, **shape))
     tokens = torch.zeros(BATCH, 32, dtype=torch.long)
     return capture_subject(model, (tokens, tokens), compute_dtype=compute_dtype)
 
@@ -57,7 +59,7 @@ def problem(devices=4, fixed=None, listed=None, name="tiny", usable_bytes=None, 
 def drawn(space, count):
     draw = random.Random(0)
     for _ in range(count):
-        yield space.nearest({axis.name: draw.choice(axis.choices) for axis in space.axes})
+        yield space.nearest({d.name: draw.choice(d.choices) for d in space.open_decisions})
 
 
 def strategies(of):
@@ -130,14 +132,13 @@ def test_an_impossible_space_is_refused_with_the_reason(fixed, listed, message):
 def test_bounds_are_sound_and_estimates_are_near(name, dtype):
     listed = {"tp": [1, 2], "schedule": list(FAMILIES)}
     posed = Problem(subject(name, dtype, 6), Cluster(H100), 4, {}, listed)
-    estimator = Estimator(posed)
-    bounds = Bounds(posed, estimator.probes)
-    for point in drawn(strategy_space(posed).pinned({"samples": 1}), 8):
+    estimator, space = Estimator(posed), strategy_space(posed)
+    for point in (space.nearest({**point, "samples": 1}) for point in drawn(space, 8)):
         real = simulate(compile_subject(posed.subject, estimator.strategy(point)), posed.cluster)
-        assert 0 < bounds.step_seconds(point) <= real.step_seconds
-        assert 0 < bounds.peak_memory_bytes(point) <= real.peak_memory_bytes
-        assert 0.4 < estimator(point).step_seconds / real.step_seconds < 2.5
-        assert 0.6 < estimator(point).peak_memory_bytes / real.peak_memory_bytes < 1.6
+        estimate = estimator(point)
+        assert 0 < estimate.least_bytes <= real.peak_memory_bytes
+        assert 0.95 < estimate.step_seconds / real.step_seconds < 1.2
+        assert 0.75 < estimate.peak_memory_bytes / real.peak_memory_bytes < 1.05
 
 
 def test_a_shortened_model_keeps_its_first_and_last_layers_and_one_between():
@@ -161,16 +162,22 @@ def test_a_seed_repeats_its_search_and_no_plan_is_simulated_twice(monkeypatch):
     assert search(posed, Budget(9), seed=2).trials != first.trials
 
     # The same again, with the trials in two other processes.
-    expect, local = bench.Bench.expect, len(simulated)
-
-    def wait_for_processes(self, *args):
-        expect(self, *args)
-        assert self._ready.wait(200)
-
-    monkeypatch.setattr(bench, "_WORTH_PROCESSES_SECONDS", 0)
-    monkeypatch.setattr(bench.Bench, "expect", wait_for_processes)
+    local = len(simulated)
+    monkeypatch.setattr(pool, "_WORTH_PROCESSES_SECONDS", 0)
     assert search(posed, Budget(9, cores=2), seed=1).trials == first.trials
     assert len(simulated) == local
+
+
+def test_the_sampler_serves_any_optuna_study():
+    posed = problem(2, {**PLAIN, "recompute": "none"})
+    codec, estimator = Codec(posed, strategy_space(posed)), Estimator(posed)
+    study = optuna.create_study(sampler=GuidedSampler(posed, codec, estimator, seed=0))
+    evaluator = evaluate.Evaluator(posed)
+    for _ in range(3):
+        strategy = estimator.strategy(codec.suggested(trial := study.ask()))
+        tell(trial, strategy, run_trial(evaluator, strategy, Bar(), {}))
+    assert len({trial.user_attrs["summary"] for trial in study.trials}) == 3
+    assert study.best_trial.constraints["memory_gib"] < 0
 
 
 def test_a_deadline_ends_the_search_once_a_plan_fits():
@@ -204,12 +211,12 @@ def test_the_search_counts_each_plans_own_communicators():
     """ZeRO-3 has the least tensors here, but needs a second communicator."""
     fixed, listed = {**PLAIN, "pp": 1, "recompute": "none", "microbatches": 1}, {"zero": [1, 3]}
     gib = 2 + 1.5 * H100.network.communicator.collective_bytes.value / 2**30
-    posed = Problem(subject(layers=48), Cluster(H100, memory_gib=gib), 2, fixed, listed, 32)
+    posed = Problem(subject(vocab=2**15), Cluster(H100, memory_gib=gib), 2, fixed, listed, 32)
     estimator, evaluator = Estimator(posed), evaluate.Evaluator(posed)
     for point in strategy_space(posed).points():
         seen = evaluator.inspect(estimator.strategy(point))
         assert seen.usable_memory_bytes == estimator(point).usable_memory_bytes
-        assert seen.fits == (point["zero"] == 1)
+        assert (seen.outcome == "fits") == (point["zero"] == 1)
     assert {found.strategy.zero for found in search(posed, Budget(4)).candidates} == {1}
 
 

@@ -12,11 +12,9 @@ from optuna.storages.journal import JournalFileBackend
 import tune
 from piper.errors import InputError
 from piper.job import load_job
-from profiles import load_profile, overlay, save_profile
 from tests.tune.test_command import JOB, gib_for
-from tune.search import evaluate
+from tune.search import evaluate, loop
 from tune.search.journal import journal_at
-from tune.search.study import Record
 
 
 @pytest.fixture(autouse=True)
@@ -37,13 +35,13 @@ def studies(out="out"):
 
 
 def test_a_killed_search_goes_on_to_the_same_result(monkeypatch):
-    log, on_disk, add = Path("out/study.log"), [], Record.add
+    log, on_disk, tell = Path("out/study.log"), [], loop.tell
 
-    def watched(self, trial):
-        add(self, trial)
+    def watched(*args):
+        tell(*args)
         on_disk.append(log.read_bytes())
 
-    monkeypatch.setattr(Record, "add", watched)
+    monkeypatch.setattr(loop, "tell", watched)
     whole = tuned(8)
     log.write_bytes(on_disk[5][:-90])  # as a kill leaves it, in the middle of the sixth trial
     on_disk.clear()
@@ -65,29 +63,13 @@ def test_a_copied_search_is_taken_up_without_a_new_trial():
         tuned(0, "elsewhere/out", seed=1)
 
 
-def test_a_study_from_before_communicators_were_counted_is_taken_up(monkeypatch):
+def test_a_study_of_the_first_release_whose_predictions_hold_goes_on():
     """Its profile lacks the later figures, and its trials their usable memory."""
-    later = {
-        "device": {"workspace_bytes": None, "strided_elements_per_second": None},
-        "network": {"communicator": None},
-        "interference": {"waiting": None},
-    }
-    save_profile(overlay(load_profile("h100"), later), "older.json")
-    Path("job.toml").write_text(JOB.replace("h100", "older.json"))
-
-    def figures_then(profile):
-        return profile.model_dump(mode="json", exclude={k: {*keys} for k, keys in later.items()})
-
-    def trial_then(*, user_attrs, **fields):
-        del user_attrs["usable_memory_bytes"]
-        return optuna.trial.create_trial(user_attrs=user_attrs, **fields)
-
-    with monkeypatch.context() as earlier:
-        earlier.setattr("tune.search.study._figures", figures_then)
-        earlier.setattr("tune.search.study.create_trial", trial_then)
-        first = tuned(3)
-    assert tuned(0).candidates == first.candidates
-    assert len(tuned(5).candidates) == 5 and len(studies()) == 1
+    shutil.copytree(Path(__file__).parent / "released", "old")
+    (before,) = studies("old")
+    stored = tuned(0, "old", "old/job.toml")
+    assert stored.best.predicted.step_seconds == pytest.approx(before.best_value, rel=0.005)
+    assert len(tuned(5, "old", "old/job.toml").candidates) == 5 and len(studies("old")) == 1
 
 
 def test_another_jobs_study_is_kept_and_not_mixed_in():
@@ -99,7 +81,8 @@ def test_another_jobs_study_is_kept_and_not_mixed_in():
 
 
 def test_a_study_whose_predictions_no_longer_hold_is_kept_and_begun_anew(monkeypatch):
-    before = tuned(2).best.predicted.step_seconds
+    first = tuned(4)
+    before = first.best.predicted.step_seconds
     simulate = evaluate.simulate
 
     def slower(*args, **options):
@@ -107,7 +90,9 @@ def test_a_study_whose_predictions_no_longer_hold_is_kept_and_begun_anew(monkeyp
         return replace(prediction, step_seconds=2 * prediction.step_seconds)
 
     monkeypatch.setattr(evaluate, "simulate", slower)
-    assert tuned(2).best.predicted.step_seconds == 2 * before
+    again = tuned(0)
+    assert [c.strategy for c in again.candidates] == [c.strategy for c in first.candidates]
+    assert again.best.predicted.step_seconds == 2 * before
     assert [study.best_value for study in studies()] == [before, 2 * before]
 
 

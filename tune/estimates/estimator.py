@@ -115,9 +115,12 @@ class Estimator:
             reduced, busy, *peaks = _replayed(workload, stages)
         except (InputError, PlanError):  # the trial gives the compiler's reason
             reduced, busy, peaks = 1e6, 0.0, [0.0]
+        # While a rank waits for another, its host launches ahead. So bubbles pass at a GPU's pace.
+        working = max(map(workload.busy_seconds, range(strategy.pp)))
+        ahead = probe.host_share * max(busy - working, 0.0)
         # The end of the step grows with the state, of which the probe had only a few layers'.
         share = state / probe.state_bytes
-        seconds = max(reduced, busy + probe.drain_seconds * min(share[0], 1))
+        seconds = max(reduced, busy + probe.drain_seconds * min(share[0], 1)) - ahead
         seconds += share.max() * probe.update_seconds + cluster.profile.host.step_seconds.value
         kept = sum(layer.passes[0].kept_bytes for layer in [*probes.values()][-1].layers[1:-2])
         return StepEstimate(

@@ -59,7 +59,8 @@ class Probe:
 
     Once a step, the probe's `state_bytes` take `reduce_seconds` to reduce, of which the last
     `drain_seconds` follow the last pass, and `update_seconds` for all else. A microbatch has
-    `feed_bytes` of input, and takes `boundary_bytes` from one layer to the next.
+    `feed_bytes` of input, and takes `boundary_bytes` from one layer to the next. For `host_share`
+    of the time, a GPU waits for its host to launch kernels.
     """
 
     layers: tuple[LayerCosts, ...]
@@ -71,6 +72,7 @@ class Probe:
     feed_bytes: int
     boundary_bytes: int
     communicator_bytes: int
+    host_share: float
 
 
 class Prober:
@@ -155,6 +157,7 @@ def _read(step: Prediction, costs: Costs, form: Short) -> Probe:
         layers[number] = LayerCosts(each, state[number], f.entries + b.entries)
     ends = max(total("seconds", (_FIRST, "F"), (_LAST, "B")) - apart, 0.0)
     outside = step.step_seconds - costs.step_seconds - sum(p.seconds for p in passes.values())
+    stalled = step.plans[0].host_seconds - costs.step_seconds
     return Probe(
         tuple(layers[number] for number in form.stand_ins),
         sum(resident[number] for number in form.stand_ins),
@@ -165,6 +168,7 @@ def _read(step: Prediction, costs: Costs, form: Short) -> Probe:
         sum(feed.nbytes() for feed in plan.feeds),
         _boundary_bytes(plan, form, numbers[len(numbers) // 2]),
         step.room.communicator_bytes,
+        0.0 if costs.host_computes else stalled / step.step_seconds,
     )
 
 

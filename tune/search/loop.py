@@ -8,15 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import optuna
+from optuna.trial import TrialState
 
 from piper.errors import InputError, PlanError
+from piper.schedules.strategy import Strategy
 from tune.candidates import Candidate
 from tune.defaults import TRIALS
 from tune.estimates.estimator import Estimator
 from tune.search.evaluate import Evaluator
 from tune.search.pool import TrialPool
 from tune.search.sampler import GuidedSampler
-from tune.search.study import Codec, interrupted, tell
+from tune.search.study import Codec, interrupted, stored_strategy, tell
 from tune.search.trials import Bar, Trial, candidates_of
 from tune.space.diagnosis import valid_space
 from tune.space.problem import Problem
@@ -83,10 +85,17 @@ def search(
     study = study or optuna.create_study()
     study.sampler = sampler = GuidedSampler(problem, codec, estimator, seed)
     trials, unfinished = codec.finished(study), deque(interrupted(study))
+    # Strategies that wait in the study's queue are all simulated, whatever the budget.
+    queued = len(study.get_trials(deepcopy=False, states=[TrialState.WAITING]))
+    queue_end = len(trials) + len(unfinished) + queued if queued else 0
     simulated = {t.fingerprint: t.predicted for t in trials if t.predicted}
     most = _SPARE_TRIALS + (1 + _SPARE_SHARE) * budget.simulations
     cores = min(budget.cores, _at_once(min(most, 1e6)))
     asked: deque[optuna.Trial] = deque()
+
+    def strategy_of(trial: optuna.Trial) -> Strategy:
+        point, known = codec.suggested(trial), trial.user_attrs
+        return stored_strategy(known, point) if "strategy" in known else estimator.strategy(point)
 
     def has_more(number: int) -> bool:
         each = _WORK_PER_CHUNK * len(problem.model.chunks)
@@ -101,11 +110,13 @@ def search(
             number = len(trials) + len(asked)
             left = min(budget.simulations - len(simulated) - len(asked), most - number)
             pool.expect(left, budget.deadline - time.monotonic())
-            if left > 0 and (unfinished or has_more(number)):
+            if number < queue_end or (left > 0 and (unfinished or has_more(number))):
                 asked.append(unfinished.popleft() if unfinished else study.ask())
                 ended = trials[: max(number + 1 - _at_once(number), 0)]
-                bar = Bar.after(ended, max(budget.places, _LEAST_PLACES))
-                pool.submit(estimator.strategy(codec.suggested(asked[-1])), bar)
+                bar = Bar.after(
+                    ended if number >= queue_end else [], max(budget.places, _LEAST_PLACES)
+                )
+                pool.submit(strategy_of(asked[-1]), bar)
                 continue
             if not asked or not (found := pool.collect(None if seconds == math.inf else seconds)):
                 break
@@ -114,7 +125,7 @@ def search(
             elif found.predicted:
                 simulated[found.fingerprint] = found.predicted
             oldest = asked.popleft()
-            tell(oldest, estimator.strategy(codec.suggested(oldest)), found)
+            tell(oldest, strategy_of(oldest), found)
             trials = codec.finished(study)
             on_trial(trials)
     reasons = [t.reason for t in trials if t.outcome == "refused"]

@@ -129,18 +129,28 @@ class Codec:
         stored: dict[str, Any] = {"usable_memory_bytes": usable, **frozen.user_attrs}
         fields = {field.name: stored[field.name] for field in dataclasses.fields(Verdict)}
         fields["predicted"] = fields["predicted"] and Predicted(**fields["predicted"])
-        # The file may lie elsewhere on this machine, and a user's builder is stored by name.
-        own = {"directives": point.get("directives")}
-        own |= {name: value for name, value in point.items() if callable(value)}
-        return Trial(point=point, strategy=Strategy(**stored["strategy"] | own), **fields)
+        return Trial(point=point, strategy=stored_strategy(stored, point), **fields)
+
+    def enqueue(self, study: optuna.Study, trial: Trial) -> None:
+        """Have `study` try the very strategy of another's trial, with the same cuts."""
+        study.enqueue_trial(self.params(trial.point), {"strategy": _stored(trial.strategy)})
+
+
+def stored_strategy(attributes: Mapping[str, Any], point: Point) -> Strategy:
+    """A directive file may lie elsewhere on this machine, and a builder is stored by name."""
+    own = {"directives": point.get("directives")}
+    own |= {name: value for name, value in point.items() if callable(value)}
+    return Strategy(**attributes["strategy"] | own)
+
+
+def _stored(strategy: Strategy) -> dict[str, Any]:
+    return {name: _label(v) if callable(v) else v for name, v in strategy.as_dict().items()}
 
 
 def tell(trial: optuna.Trial, strategy: Strategy, verdict: Verdict) -> None:
     """A strategy that was not simulated counts as pruned. Memory is the study's constraint."""
-    fields = strategy.as_dict().items()
-    stored = {name: _label(value) if callable(value) else value for name, value in fields}
-    attributes = {"summary": str(strategy), "strategy": stored, **dataclasses.asdict(verdict)}
-    for name, value in attributes.items():
+    attributes = {"summary": str(strategy), "strategy": _stored(strategy)}
+    for name, value in (attributes | dataclasses.asdict(verdict)).items():
         trial.set_user_attr(name, value)
     if not trial.constraints:  # else a search was killed just here
         trial.set_constraint("memory_gib", verdict.excess_bytes / 2**30)
