@@ -12,10 +12,9 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
-from tune.estimates.estimator import PIPELINE_DECISIONS, Estimator
+from tune.estimates.estimator import PIPELINE_DECISIONS, Estimator, StepEstimate
 from tune.search.starts import Starts
 from tune.search.study import Codec
-from tune.search.surrogate import Surrogate
 from tune.search.trials import Trial
 from tune.space.neighbours import Neighbours, layout_of
 from tune.space.points import Point, distinct, key_of
@@ -25,21 +24,26 @@ from tune.space.staging import lighter
 # The first turns go to different layouts. Then a round repeats.
 _OPENING = ("best", "layout", "layout", "outline", "layout", "best", "outline", "best", "layout")
 _ROUND = ("best", "bold", "outline", "best", "lean", "bold", "layout", "best", "sampled", "lean")
-# How many deviations better than expected a point is hoped to be.
-_HOPE = {"best": 0.7, "bold": 2.0}
+# Each estimate is moved at random by up to this share, so that close seconds get their turns.
+_JITTER = {"best": 0.005, "bold": 0.02}
 # The limits of the "lean" turns, as shares of the way from the leanest strategy up to the best.
 _LEAN_SHARES = (0.5, 0.2, 0.75, 0.05, 0.35, 0.9, 0.62, 0.12)
 # An even chance of not fitting weighs like a step that is longer by 0.7 times this share.
 _MISFIT = 0.03
+# The share by which an estimate of memory is usually off.
+_MEMORY_ERROR = 0.02
 # Among strategies that are about as fast, those that are far cheaper to simulate go first.
 _ENTRIES_PER_PERCENT = 100_000
 # A turn looks at only so many neighbours of the best trials, since each needs a probe.
 _PROBED_NEIGHBOURS, _UNPROBED_NEIGHBOURS = 3, 60
 _CLIMBS, _LEANEST = 2, 4
 
+Expectation = Callable[[Point], tuple[float, float]]
+"""The logarithms of a point's seconds, and of the share of the usable memory that it fills."""
+
 
 class GuidedSampler(BaseSampler):
-    """Proposes whole strategies: those that the estimates, corrected by the trials, favour."""
+    """Proposes whole strategies: those near the best trials that the estimates favour."""
 
     def __init__(self, problem: Problem, codec: Codec, estimator: Estimator, seed: int) -> None:
         self._problem, self._codec, self._estimator, self._seed = problem, codec, estimator, seed
@@ -84,8 +88,8 @@ class GuidedSampler(BaseSampler):
         number = len(seen)
         if not seen and (plain := self._starts.plain()) and self._might_fit(plain):
             return plain
-        surrogate = Surrogate(self._space, self._estimator, trials, pending)
-        if not any(trial.predicted for trial in trials) and not self._hopeful(surrogate, seen):
+        expect = self._expectation(trials)
+        if not any(trial.predicted for trial in trials) and not self._hopeful(expect, seen):
             # A few of the leanest strategies show by how much nothing fits.
             return next((point for point in self._lean if key_of(point) not in seen), None)
         kind = _OPENING[number] if number < len(_OPENING) else _ROUND[number % len(_ROUND)]
@@ -97,7 +101,7 @@ class GuidedSampler(BaseSampler):
                 return point
         for attempt in dict.fromkeys((kind, "bold")):
             is_new = self._novelty(attempt, trials, pending, seen)
-            if point := self._best(attempt, trials, number, surrogate, is_new):
+            if point := self._best(attempt, trials, number, expect, is_new):
                 return point
         unseen = (point for point in self._space.points() if key_of(point) not in seen)
         point = next(filter(self._worth_a_trial, unseen), None)
@@ -109,7 +113,7 @@ class GuidedSampler(BaseSampler):
         kind: str,
         trials: Sequence[Trial],
         number: int,
-        surrogate: Surrogate,
+        expect: Expectation,
         is_new: Callable[[Point], bool],
     ) -> Point | None:
         """The most promising new point among the starts and around the best trial, or a few
@@ -117,20 +121,18 @@ class GuidedSampler(BaseSampler):
         draws = np.random.default_rng(self._seed_of(number))
         most_full = self._lean_limit(trials, number) if kind == "lean" else 0.0
 
-        def best_first(points: list[Point]) -> list[Point]:
-            belief = surrogate.believe(points)
-            hope = _HOPE.get(kind, 1.0) * draws.uniform(0.75, 1.25, len(points))
-            misfit = np.logaddexp(0, 1.7 * (belief.fullness - most_full) / belief.fullness_error)
-            entries = np.array([e.entries if e else 0 for e in map(self._estimator, points)])
-            scores = belief.seconds - hope * belief.seconds_error + _MISFIT * misfit
+        def score(point: Point) -> float:
+            (seconds, fullness), estimate = expect(point), self._estimator(point) or StepEstimate()
+            jitter = _JITTER.get(kind, _JITTER["best"]) * draws.uniform(-1, 1)
+            misfit = np.logaddexp(0, 1.7 * (fullness - most_full) / _MEMORY_ERROR)
+            effort = estimate.entries / (100 * _ENTRIES_PER_PERCENT)
             # Rounding keeps the order from depending on how a machine sums.
-            scores = (scores + entries / (100 * _ENTRIES_PER_PERCENT)).round(6)
-            return [points[at] for at in np.argsort(scores, kind="stable")]
+            return round(seconds + jitter + _MISFIT * misfit + effort, 6)
 
         def shuffled(points: list[Point]) -> list[Point]:
             return [points[at] for at in draws.permutation(len(points))]
 
-        centres = best_first([trial.point for trial in trials if trial.predicted] or self._fast)
+        centres = sorted([t.point for t in trials if t.predicted] or self._fast, key=score)
         near = (n for centre in centres for n in shuffled(self._neighbours.of(centre)) if is_new(n))
         most = _PROBED_NEIGHBOURS if self._estimator.informed else _UNPROBED_NEIGHBOURS
         pool = [
@@ -142,9 +144,34 @@ class GuidedSampler(BaseSampler):
         best: list[Point] = []
         for _ in range(_CLIMBS + 1):
             new = [point for point in distinct(pool) if is_new(point)]
-            best = best_first([*filter(self._worth_a_trial, new)])[:1]
+            best = sorted(filter(self._worth_a_trial, new), key=score)[:1]
             pool = [*best, *(n for at in best for n in self._neighbours.of(at, PIPELINE_DECISIONS))]
         return best[0] if best else None
+
+    def _expectation(self, trials: Sequence[Trial]) -> Expectation:
+        """An estimate is taken to be off as that of the point's own trial was, or else as that of
+        the best trial of its outline, or else of the best of all."""
+
+        def estimated(point: Point) -> Any:
+            estimate = self._estimator(point) or StepEstimate()
+            return np.array([math.log(estimate.step_seconds), estimate.fullness])
+
+        errors: dict[Hashable, Any] = {None: np.zeros(2)}
+        for trial in sorted(trials, key=lambda trial: -trial.seconds):
+            if trial.predicted or trial.outcome == "too large":
+                found = np.array([math.log(max(trial.seconds, 1e-12)), trial.fullness])
+                error = np.nan_to_num(found - estimated(trial.point), posinf=0.0)
+                errors[key_of(trial.point)] = errors[self._outline(trial.point)] = error
+                errors[None] = error if trial.predicted else errors[None]
+
+        def expect(point: Point) -> tuple[float, float]:
+            alike = errors.get(self._outline(point), errors[None])
+            return tuple(estimated(point) + errors.get(key_of(point), alike))
+
+        return expect
+
+    def _outline(self, point: Point) -> Hashable:
+        return tuple(point[d.name] for d in self._space.open_decisions if d.major)
 
     def _novelty(
         self,
@@ -160,8 +187,7 @@ class GuidedSampler(BaseSampler):
         tried = [*(trial.point for trial in timed), *pending]
         if kind == "layout" and len(seen) >= len(_OPENING):
             tried = tried[:1]
-        major = [decision.name for decision in self._space.open_decisions if decision.major]
-        mark = layout_of if kind == "layout" else lambda point: tuple(map(point.get, major))
+        mark = layout_of if kind == "layout" else self._outline
         taken = set(map(mark, tried))
         return lambda point: mark(point) not in taken and key_of(point) not in seen
 
@@ -196,13 +222,12 @@ class GuidedSampler(BaseSampler):
                 return False
         return self._might_fit(point)
 
-    def _hopeful(self, surrogate: Surrogate, seen: set[tuple[Hashable, ...]]) -> bool:
+    def _hopeful(self, expect: Expectation, seen: set[tuple[Hashable, ...]]) -> bool:
         """Whether any start, or any of the leanest points, may yet fit."""
 
         def may_fit(points: list[Point]) -> bool:
-            points = [p for p in points if key_of(p) not in seen and self._might_fit(p)]
-            belief = surrogate.believe(points)
-            return bool((belief.fullness <= 2 * belief.fullness_error).any())
+            new = (point for point in points if key_of(point) not in seen)
+            return any(self._might_fit(p) and expect(p)[1] <= 3 * _MEMORY_ERROR for p in new)
 
         return may_fit(self._fast) or may_fit(self._lean)
 

@@ -152,7 +152,7 @@ TABLE = _rows("aten", _ATEN) | _rows("piper", _PIPER)
 _MEMORY_BOUND = """
     *pool?d* *_pad?d *upsample* *grid* *norm* *loss* *entropy* *softmax *index* *scatter* *copy
     embedding* *shuffle *cum* *elu* glu hard* soft* log_sigmoid* *dropout im2col col2im unfold
-    repeat* rot90 tri[lu] *diag* trace take put *median mode kthvalue *sorted bucketize isin
+    repeat* rot90 tri[lu] *diag* trace take put *median mode kthvalue *sorted bucketize isin histc
     rsub floor_divide complex polar zero dot vdot mv addmv addr dist linalg_cross
 """
 
