@@ -16,6 +16,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import optuna
+
 from piper.job import load_job
 from piper.schedules.strategy import Strategy
 from tune.candidates import Predicted
@@ -143,6 +145,7 @@ def main() -> None:
     parser.add_argument("spaces", nargs="*", help=f"some of {', '.join(SPACES)}")
     parser.add_argument("--cache", type=Path, help="keeps the simulations; stale once code changes")
     options = parser.parse_args()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
     if unknown := {*options.spaces} - SPACES.keys():
         parser.error(f"there is no space {unknown.pop()}")
     print(

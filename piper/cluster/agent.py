@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from piper.cluster.server import STACK_SIGNAL
-from piper.cluster.wire import Frames, decode, encode
+from piper.cluster.wire import Frames, connection_of, decode, encode
 from piper.runtime import beacon
 
 # A killed process may take this long to release its memory and end.
@@ -67,6 +68,17 @@ class NodeAgent:
         for worker in self._workers:
             with contextlib.suppress(psutil.Error):
                 worker.send_signal(STACK_SIGNAL)
+
+    def end_if_cut_off(self, driver: tuple[str, int]) -> None:
+        """Ray takes minutes to notice that, and the workers would hold their GPUs meanwhile."""
+        try:
+            connection_of(socket.create_connection(driver)).recv_bytes()
+        except (EOFError, ConnectionError):  # the driver has ended, which Ray sees for itself
+            return
+        except OSError:
+            self._dismiss = None
+            self.stop()
+            os._exit(1)
 
     def stop(self) -> None:
         if self._dismiss and self._dismiss():  # Ray takes any other end of an actor for a crash

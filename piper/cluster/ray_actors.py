@@ -76,12 +76,12 @@ def launch(
         # Only the last run of `per_node` ranks may be short.
         nodes = sorted(workers, key=lambda n: (len(workers[n]) % (per_node or 1), n != home))
         ranks, name, is_remote = [], f"piper-{group.id.hex()}", nodes != [home]
-        for at, node in enumerate(nodes):
-            _start_node(agents[node], workers[node], name)
-            devices = (f"cuda:{gpu}" if on_gpus else "cpu" for gpu in range(len(workers[node])))
-            ranks += [Assignment(at, at, d, hosts[node] if is_remote else None) for d in devices]
         file = f"{_folder(name)}/store"
         store = cleanup.enter_context(tcp_store(hosts[home])) if is_remote else file
+        for at, node in enumerate(nodes):
+            _start_node(agents[node], workers[node], name, None if node == home else store)
+            devices = (f"cuda:{gpu}" if on_gpus else "cpu" for gpu in range(len(workers[node])))
+            ranks += [Assignment(at, at, d, hosts[node] if is_remote else None) for d in devices]
         everyone = Actors([worker for node in nodes for worker in workers[node]])
         yield Launch(ranks, store, everyone, Actors([agents[node] for node in nodes]))
 
@@ -116,7 +116,7 @@ def _release(group: Any) -> None:
         removing.join(ray_cluster.REACH_SECONDS)
 
 
-def _start_node(agent: Any, workers: list[Any], name: str) -> None:
+def _start_node(agent: Any, workers: list[Any], name: str, driver: Any) -> None:
     order = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
 
     def serve(actor: Any, *held: list[Any]) -> int:
@@ -130,6 +130,8 @@ def _start_node(agent: Any, workers: list[Any], name: str) -> None:
 
     def watch(actor: Any, *pids: int) -> None:
         actor.server = NodeAgent(pids, _folder(name), lambda: [*map(ray.kill, workers)])
+        if driver:
+            threading.Thread(target=actor.server.end_if_cut_off, args=[driver], daemon=True).start()
 
     held = [worker.apply.remote(lambda _: ray.get_gpu_ids()) for worker in workers]
     agent.apply.remote(watch, *(worker.apply.remote(serve, *held) for worker in workers))

@@ -24,14 +24,13 @@ from typing import Any, NoReturn
 
 from piper.cluster.rendezvous import Assignment, Launch, tcp_store
 from piper.cluster.spawn import Connections, limit_stalls, local_agent, start_agent
+from piper.cluster.wire import connection_of
 from piper.errors import InputError, RunError
 from piper.machine import gpu_count
 
 # A script may load its model before it makes a trainer, at another pace on each host.
 _JOIN_SECONDS, _HANDSHAKE_SECONDS = 900.0, 20.0
 _STORE_KEY = "piper/driver"
-# The kernel breaks a connection within half a minute if the other host is unreachable.
-_TCP_OPTIONS = {"NODELAY": 1, "KEEPIDLE": 5, "KEEPINTVL": 5, "USER_TIMEOUT": 20_000}
 
 
 def under_torchrun() -> bool:
@@ -136,7 +135,7 @@ class _RankZero:
         arrivals: list[tuple[Any, Connection]] = []
         while len(arrivals) < count:
             try:
-                connection = _connection(self._listener.accept()[0])
+                connection = connection_of(self._listener.accept()[0])
             except TimeoutError:
                 raise RunError(
                     "A rank of torchrun did not join: all must make the trainer."
@@ -205,20 +204,11 @@ def _dial(address: Any, nonce: str) -> Connection:
         member |= {"address": raw.getsockname()[0], "peer": raw.getpeername()[0]}
     else:
         (raw := socket.socket(socket.AF_UNIX)).connect(address)
-    connection = _connection(raw)
+    connection = connection_of(raw)
     answer_challenge(connection, _key(nonce, "rank"))
     deliver_challenge(connection, _key(nonce, "driver"))
     connection.send(member)
     return connection
-
-
-def _connection(raw: socket.socket) -> Connection:
-    raw.setblocking(True)
-    if raw.family != socket.AF_UNIX:
-        raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _TCP_OPTIONS.items():
-            raw.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), value)
-    return Connection(raw.detach())
 
 
 def _key(nonce: str, prover: str) -> bytes:

@@ -8,6 +8,7 @@ import ctypes
 import io
 import os
 import pickle
+import socket
 import sys
 from multiprocessing.connection import Connection
 from types import FunctionType, ModuleType
@@ -21,6 +22,7 @@ from piper.cluster.imports import is_missing
 Frames = list[Any]
 
 _LARGE_BYTES = 2**15
+_TCP_OPTIONS = {"NODELAY": 1, "KEEPIDLE": 5, "KEEPINTVL": 5, "USER_TIMEOUT": 20_000}
 
 
 def encode(value: object, search_path: tuple[str, ...] | None = None) -> Frames:
@@ -39,6 +41,16 @@ def encode(value: object, search_path: tuple[str, ...] | None = None) -> Frames:
 
 def decode(frames: Frames) -> Any:
     return pickle.loads(frames[0], buffers=frames[1:])
+
+
+def connection_of(raw: socket.socket) -> Connection:
+    """The kernel breaks it within half a minute if the other host is unreachable."""
+    raw.setblocking(True)
+    if raw.family != socket.AF_UNIX:
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _TCP_OPTIONS.items():
+            raw.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), value)
+    return Connection(raw.detach())
 
 
 def send(connection: Connection, frames: Frames) -> None:

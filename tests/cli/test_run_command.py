@@ -17,7 +17,7 @@ from piper import OutOfMemoryError, WorkerError
 from piper.cli import run
 from piper.cli import sim as sim
 from piper.cli.running import loop, preparing, train
-from piper.cli.running.resuming import sole_use
+from piper.files import sole_use
 from piper.job import load_job
 from piper.models import Transformer, preset
 from tests.cli.test_commands import ROOT, answer, invoke, refusal
@@ -213,7 +213,7 @@ def test_restarts_are_bounded(monkeypatch):
 DOOMED = """
 import os, signal
 from piper.cli.entry import run
-from piper.storage import folders, shares
+from piper.training.storage import folders, shares
 
 save, begun = shares.save_share, []
 
@@ -221,7 +221,7 @@ def dying(state, path, names):
     path.write_bytes(b"half")
     os.kill(os.getpid(), signal.SIGKILL)
 
-class Draft(folders.Draft):
+class Dying(folders.PendingSave):
     def __init__(self, folder):
         super().__init__(folder)
         is_due = folder.name.endswith("4") and folder not in begun
@@ -233,7 +233,7 @@ class Draft(folders.Draft):
             os.kill(os.getpid(), signal.SIGKILL)
         super().commit(*parts)
 
-folders.Draft = Draft
+folders.PendingSave = Dying
 run()
 """
 
@@ -289,7 +289,7 @@ def test_settings_that_cannot_work_are_refused():
         assert cause in refusal(run.app, job)
     assert "no checkpoint in" in refusal(run.app, JOB, "--resume absent")
     Path("out").mkdir()
-    with sole_use(Path("out")):
+    with sole_use(Path("out"), ""):
         assert "Another run is using" in refusal(run.app, JOB, OUT)
 
 

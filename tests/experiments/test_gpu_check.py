@@ -45,7 +45,7 @@ def hangs(bench):
     threading.Event().wait()
 
 
-class NcclCalls(links.Link):
+class NcclCalls(links.GroupLink):
     """The calls that are made on NCCL, made on Gloo: it has the same interface."""
 
     connect, close = links.GlooLink.connect, links.GlooLink.close
