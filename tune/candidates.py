@@ -10,7 +10,7 @@ from typing import Any, Self
 from piper.schedules.strategy import Strategy
 from sim import Prediction
 
-# A plan is on the frontier only if it saves this share of the memory of the faster one before it.
+# To be on the frontier, a strategy must save this share of the memory of the faster one before it.
 _SAVING = 0.02
 
 

@@ -15,7 +15,7 @@ from tune.search.evaluate import Evaluator, Outcome
 
 @dataclass(frozen=True)
 class Size:
-    """The best plan for a number of devices, by simulation; or else the `reason` for none."""
+    """The best strategy for a number of devices, by simulation; or else the `reason` for none."""
 
     devices: int
     best: Candidate | None
@@ -36,7 +36,7 @@ class Refined:
 
 @dataclass(frozen=True)
 class Result:
-    """`candidates` has every simulated plan, best first. `default` is plain data parallelism,
+    """`candidates` has every simulated strategy, best first. `default` is plain data parallelism,
     whether it fits or not, and `outcomes` counts what came of the search's trials.
 
     `skipped` says why validation was asked for and not done. If the search is `exhausted`, bounds

@@ -27,14 +27,16 @@ def tune(
     job: "Job",
     trials: Annotated[
         int | None,
-        _option("N", f"Plans to simulate in all. By default {TRIALS}, or fewer of a large model."),
+        _option(
+            "N", f"Strategies to simulate in all. By default {TRIALS}, or fewer of a large model."
+        ),
     ] = None,
     validate: Annotated[int, _option("K", "How many of the best to run for real.")] = VALIDATE,
     seed: Annotated[int, _option("S", "Seed of the search.")] = 0,
     out: Annotated[Path, _option("DIR", "Where to write, and to resume from.")] = Path(OUT),
     time_budget: Annotated[float | None, _option("SECONDS", "Search for this long.")] = None,
     sizes: Annotated[
-        str | None, _option("N,N,...", "Also find the best plan for these numbers of devices.")
+        str | None, _option("N,N,...", "Also find the best strategy for these numbers of devices.")
     ] = None,
     cores: Annotated[int | None, _option("N", "Cores for the search. By default all.")] = None,
     launcher: Annotated[

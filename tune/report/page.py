@@ -67,6 +67,8 @@ def _tiles(result: Result) -> list[Tile]:
         *tiles,
         Tile("MFU", f"{predicted.mfu:.1%}", "simulated"),
         Tile("peak memory", peak, f"of {usable}, simulated"),
-        Tile("plans simulated", f"{len(result.candidates):,}", f"{ran or 'none'} run for real"),
+        Tile(
+            "strategies simulated", f"{len(result.candidates):,}", f"{ran or 'none'} run for real"
+        ),
         Tile("extrapolated", f"{predicted.extrapolated:.0%}", "is outside the profile's data"),
     ]

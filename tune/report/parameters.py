@@ -1,7 +1,7 @@
-"""Which parameters mattered: how much slower the best plan is with each other value.
+"""Which parameters mattered: how much slower the best strategy is with each other value.
 
 That is in units of step time, and unlike a share of the variance over all trials, it does not
-depend on how many hopeless plans a search happened to try.
+depend on how many hopeless strategies a search happened to try.
 """
 
 import statistics
@@ -20,7 +20,7 @@ _DERIVED = ("dp", "stage_layers")
 
 @dataclass(frozen=True)
 class Effect:
-    """`losses` has, for each value, its best plan's extra time as a share. The best is first."""
+    """`losses` has, each value's extra time at its best, as a share. The best is first."""
 
     field: str
     losses: dict[str, float]
@@ -35,7 +35,7 @@ class Effect:
 
 
 def effects(candidates: Sequence[Candidate]) -> list[Effect]:
-    """By simulation, among the plans that fit. The largest is first."""
+    """By simulation, among the strategies that fit. The largest is first."""
     usable = [c for c in candidates if c.predicted.fits and not c.failure]
     usable.sort(key=lambda candidate: candidate.predicted.step_seconds)
     found = []
@@ -88,8 +88,8 @@ def effects_section(found: Sequence[Effect]) -> list[Section]:
         )
     headings = ["parameter", "best value", "a typical other", "the next best", "each other value"]
     remark = (
-        "For each value of a parameter: how much longer a step takes under the fastest plan that "
-        "has it and fits, in simulation. Only plans on which the parameter has an effect count. "
+        "For each value of a parameter: how much longer a step takes under the fastest strategy "
+        "that has it and fits, in simulation. Only those count in which it has an effect. "
         "The search tries poor values less often, so their cost may be overstated."
     )
     return [Section("What mattered", [remark, Table("", headings, rows, len(rows))])]

@@ -26,14 +26,14 @@ def ranking_section(result: Result) -> Section:
         "Click a heading to sort. All figures are simulated, unless their heading says otherwise."
     )
     if any(candidate.measured for candidate in result.candidates):
-        remark = f"Plans that ran for real come first, by their measured time. {remark}"
+        remark = f"Strategies that ran for real come first, by their measured time. {remark}"
     return Section(
         "Ranking", [remark, Table("", headings, [[row[key] for key in headings] for row in rows])]
     )
 
 
 def sizes_sections(result: Result) -> list[Section]:
-    """The best plan for each number of devices, if the search was over several."""
+    """The best strategy for each number of devices, if the search was over several."""
     rates = [size.best.predicted.samples_per_second for size in result.sizes if size.best]
     rows: list[list[Cell | str]] = []
     for size in result.sizes:

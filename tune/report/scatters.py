@@ -29,7 +29,7 @@ class _Pair(NamedTuple):
 
 
 def field_section(result: Result) -> Section:
-    """Speed is upwards, so that slow plans gather at the bottom and do not flatten the rest."""
+    """Speed is upwards, so that slow ones gather at the bottom and do not flatten the rest."""
     usable = result.best.predicted.usable_memory_bytes
     ranks = {c.strategy: rank for rank, c in enumerate(result.candidates, 1)}
     default = [result.default] if result.default else []
@@ -69,7 +69,7 @@ def field_section(result: Result) -> Section:
         "yaxis": {"title": {"text": "simulated samples a second"}, "rangemode": "tozero"},
         **(limit_line(usable / unit.size) if usable < 2.5 * most else {}),
     }
-    remark = "Each dot is a simulated plan. Better is up and to the left."
+    remark = "Each dot is a simulated strategy. Better is up and to the left."
     return Section("Speed against memory", [remark, Chart("", traces, layout, 420)])
 
 

@@ -23,10 +23,11 @@ _RUN_FOLDER = "run"
 
 def summary(result: Result, out: Path) -> list[RenderableType]:
     rows, count = _rows(result), len(result.candidates)
+    noun = "strategy" if count == 1 else "strategies"
     extent = "no other can win" if result.exhausted else f"seed {result.seed}"
     heading = (
         f"{result.model} on {result.devices} × {result.profile} ({result.device}), global batch "
-        f"{result.global_batch}: {count} plan{'s' * (count != 1)} simulated ({extent})"
+        f"{result.global_batch}: {count} {noun} simulated ({extent})"
     )
     remarks = [*_verdict(result), *_failures(rows), *_refinement(result), *result.notes]
     return [
@@ -162,7 +163,7 @@ def _rehearsals(rows: dict[int, Candidate]) -> Iterator[RenderableType]:
 
 
 def _trade_off(result: Result) -> Iterator[RenderableType]:
-    """The frontier's ends, and between them the plans that save the most for their time."""
+    """The frontier's ends, and between them the strategies that save the most for their time."""
     front = list(result.frontier)
     if len(front) < 2:
         return

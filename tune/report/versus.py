@@ -10,7 +10,7 @@ from tune.candidates import Candidate
 from tune.result import Result
 
 _LEAST_SHARE = 0.005
-# Whether a backward pass is fused or split says nothing of why a plan is faster.
+# Whether a backward pass is fused or split says nothing of why a strategy is faster.
 _MERGED = {"BI": "B", "BW": "B"}
 
 
@@ -32,7 +32,7 @@ def versus(result: Result, winner: Explanation) -> tuple[list[str], list[Section
     reasons = [] if default.predicted.fits else [_too_large(explained["default"], winner)]
     if rivals[rival].predicted.fits:
         reasons.append(_faster(rival, rivals[rival], times))
-    names = " ".join(f"The {name} plan is {c.strategy}." for name, c in rivals.items())
+    names = " ".join(f"The {name} strategy is {c.strategy}." for name, c in rivals.items())
     bars = [
         time_bars("The mean device's step", times),
         memory_bars("The fullest device's peak", memory, winner.prediction.usable_memory_bytes),
@@ -82,7 +82,7 @@ def _faster(rival: str, candidate: Candidate, times: dict[str, dict[str, float]]
     paid = [
         f"{seconds_text(s)} on {part_title(k)}" for k, s in reversed(changes.items()) if s > least
     ]
-    who = f"the {rival} plan ({candidate.strategy})"
+    who = f"the {rival} strategy ({candidate.strategy})"
     text = f"In simulation {who} takes {seconds_text(step)}."
     verbs = [
         f"{verb} {' and '.join(parts[:2])}"

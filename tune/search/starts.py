@@ -14,9 +14,9 @@ from tune.space.problem import Problem
 # Microbatches of about so many tokens keep a device busy.
 _TOKENS_ON_GPU, _TOKENS_ON_CPU = 4096, 512
 # So many layouts are drawn, and then the neighbours of the best few are tried until none is new.
-_DRAWN_LAYOUTS, _FOLLOWED_LAYOUTS = 12, 3
+_DRAWN_LAYOUTS, _FOLLOWED_LAYOUTS = 8, 3
 # In so many of the best layouts, the pipeline is improved; all that is major; and all the rest.
-_IMPROVED = (10, 4, 2)
+_IMPROVED = (8, 3, 1)
 _SWEEPS, _LEAST_GAIN = 3, 0.002
 
 
@@ -67,6 +67,10 @@ class Starts:
         untried = {layout_of(layout): layout for layout in self._layouts}
         paths: list[list[Point]] = []
         todo = random.Random(0).sample([*untried], min(_DRAWN_LAYOUTS, len(untried)))
+        # Experts whose traffic just stays within a node do far better than their neighbours.
+        node = self._problem.cluster.devices_per_node
+        within = (key for key, at in untried.items() if (at.get("ep"), at.get("tp")) == (node, 1))
+        todo = [*dict.fromkeys([*todo, *within])]
         while todo:
             found = (sorted(points_in(untried.pop(key)), key=cost) for key in todo)
             paths = sorted([*paths, *filter(None, found)], key=lambda path: cost(path[0]))
