@@ -72,7 +72,7 @@ def batch_of(subject: Subject) -> dict[str, Tensor]:
 
 def watched_step(training: Training, step: Callable[..., Any]) -> list[Any]:
     """What `step`, one of those in `watching`, returns on each of the program's devices."""
-    shares, _ = training.shares(batch_of(training.subject), training.plans)
+    shares, _ = training.shares(training.subject, batch_of(training.subject), training.plans)
     results = training.run(
         "apply", [(step, StepRequest(training.steps), share) for share in shares]
     )

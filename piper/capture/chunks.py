@@ -10,7 +10,6 @@ import torch
 from torch import fx, nn
 
 from piper.capture.failures import place_of
-from piper.capture.mixing import find_mixing
 from piper.capture.tracing import aten
 from piper.capture.tracing.cutting import ChunkNodes, cut, example, is_number
 from piper.capture.tracing.dynamo import Forward, Trace, trace
@@ -51,10 +50,7 @@ def capture(
         if name in used
     }
     differentiable = frozenset(chunker.differentiable)
-    mixing = find_mixing(chunks, sources)
-    return Model(
-        tuple(chunks), sources, loss, differentiable, updates, guards, traced.literals, *mixing
-    )
+    return Model(tuple(chunks), sources, loss, differentiable, updates, guards, traced.literals)
 
 
 def _refuse_batch_norm(model: nn.Module) -> None:
@@ -82,7 +78,7 @@ def _check_loss(loss: Any) -> None:
             else "no loss"
         )
         raise InputError(
-            f"The model returns {what}. It must return its mean loss as a scalar, or an object "
+            f"The model returns {what}. It must return its loss as a scalar, or an object "
             "with .loss; a Hugging Face model does so when the batch has `labels`."
         )
     if not value.requires_grad:

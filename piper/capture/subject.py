@@ -2,8 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,12 +16,13 @@ from piper.capture.batch import (
     Inputs,
     LossWeight,
     NextTokenCount,
-    input_name,
     named,
 )
 from piper.capture.chunks import capture
 from piper.capture.repeating import capture_stack
-from piper.capture.targets import counted_targets
+from piper.capture.splitting.flow import follow_batch
+from piper.capture.splitting.targets import counted_targets
+from piper.capture.splitting.totals import Totals, with_totals
 from piper.errors import InputError
 from piper.ir.model import Model
 from piper.models.transformer import Transformer
@@ -29,12 +30,28 @@ from piper.models.transformer import Transformer
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """`module` is the user's model, and `model` its capture."""
+    """`module` is the user's model, and `model` its capture.
+
+    Microbatches weigh as `loss_weight` counts, or else alike. With `totals`, the capture has been
+    rewritten for that, and is right only for batches of `form`.
+    """
 
     module: nn.Module
     model: Model
     form: BatchForm
     loss_weight: LossWeight | None
+    totals: Totals | None = None
+
+    def totals_of(self, inputs: Inputs, buffer: Callable[[str], torch.Tensor]) -> Inputs:
+        """The further inputs that a whole batch gives. `buffer` gets one of the model's by name."""
+        if not self.totals:
+            return {}
+        model, tensors = self.model, {}
+        for name in self.totals.sources:
+            tensor = inputs.get(name, model.literals.get(name))
+            tensor = buffer(name) if tensor is None else tensor.detach()
+            tensors[name] = tensor.to(model.sources[name].spec.dtype)
+        return self.totals.of(tensors, self.form.samples)
 
 
 def capture_subject(
@@ -80,7 +97,29 @@ def capture_subject(
         model = captured()
     else:
         model = cache.remembered(_identity(module, form, compute_dtype, cache_key), captured)
-    return Subject(module, model, form, loss_weight or _loss_weight(module, model, form))
+    return _splittable(Subject(module, model, form, loss_weight))
+
+
+def _splittable(subject: Subject) -> Subject:
+    """`subject` with what makes its microbatches add up, or with the reason why nothing does."""
+    model, form = subject.model, subject.form
+    flows = follow_batch(model, form.broadcast, form.samples, weighed=False)
+    has_balance_loss = bool(flows.loss.bent) and not flows.fault
+    if subject.loss_weight:
+        flows = follow_batch(model, form.broadcast, form.samples, weighed=True)
+    grain = form.samples if flows.fault else flows.grain
+    model = replace(
+        model, mixes_samples=flows.fault, has_balance_loss=has_balance_loss, grain=grain
+    )
+    subject = replace(subject, model=model)
+    if subject.loss_weight or flows.fault or not (flows.loss.scaled or flows.alters):
+        return subject
+    if counted := counted_targets(model, flows, form.broadcast):
+        is_ours = type(subject.module) is Transformer
+        key = "labels" if form.keywords else 1
+        return replace(subject, loss_weight=NextTokenCount(key) if is_ours else counted)
+    model, totals = with_totals(model, flows, form.samples)
+    return replace(subject, model=model, totals=totals)
 
 
 def _check_signature(module: nn.Module, batch: Any) -> None:
@@ -100,13 +139,3 @@ def _identity(module: nn.Module, form: BatchForm, dtype: torch.dtype | None, key
     weights = [(n, p.shape, p.dtype, p.requires_grad) for n, p in module.named_parameters()]
     modes = [inner.training for inner in module.modules()]
     return repr((key, inputs, sorted(form.broadcast), weights, modes, dtype))
-
-
-def _loss_weight(module: nn.Module, model: Model, form: BatchForm) -> LossWeight | None:
-    """How to count a microbatch's targets: from the graph, or else as a causal LM's next tokens."""
-    names = list(inspect.signature(module.forward).parameters)
-    key = "labels" if form.keywords or "labels" not in names else names.index("labels")
-    if isinstance(module, Transformer):
-        return NextTokenCount(key)
-    causal = huggingface.is_causal_lm(module) and input_name(key) in form.shapes
-    return counted_targets(model, form.broadcast) or (NextTokenCount(key) if causal else None)

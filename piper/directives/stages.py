@@ -82,7 +82,8 @@ def check_stage_count(model: Model, stages: int, spare: int = 0) -> None:
 def balanced_layers(model: Model, stages: int) -> list[int]:
     """Layers for each stage, such that forward FLOPs, the head's included, are about even."""
     check_stage_count(model, stages)
-    flops = {g: Kernel(bind_samples(g, 1), {}).flops() for g in {c.graph for c in model.chunks}}
+    graphs = {chunk.graph for chunk in model.chunks}
+    flops = {graph: Kernel(bind_samples(graph, model.grain), {}).flops() for graph in graphs}
     costs = [1] * model.layers
     for chunk, layer in zip(model.chunks, layer_of_chunks(model), strict=True):
         costs[min(max(layer, 0), model.layers - 1)] += flops[chunk.graph]

@@ -15,9 +15,10 @@ Tags = tuple[tuple[str, int], ...]
 
 @dataclass(frozen=True)
 class ModelInput:
-    """A parameter, a buffer or a tensor of the batch. A tied parameter goes by its first name."""
+    """A parameter, a buffer, a tensor of the batch, or a total that the driver works out from the
+    whole batch. A tied parameter goes by its first name."""
 
-    kind: Literal["parameter", "buffer", "input"]
+    kind: Literal["parameter", "buffer", "input", "total"]
     spec: Spec
 
 
@@ -50,7 +51,8 @@ class Model:
 
     `differentiable` names the values that have a gradient. `literals` holds the tensors that the
     model uses without registering them. `mixes_samples` says where one sample's result depends on
-    another's, if anywhere: such a model cannot be split into microbatches.
+    another's, if anywhere: such a model cannot be split into microbatches. Samples go together in
+    groups of `grain`, as pairs do in a preference loss.
     """
 
     chunks: tuple[Chunk, ...]
@@ -62,6 +64,7 @@ class Model:
     literals: Mapping[str, torch.Tensor] = field(default_factory=dict)
     mixes_samples: str | None = None
     has_balance_loss: bool = False
+    grain: int = 1
 
     def count(self, tag: str) -> int:
         """How many scopes bear `tag`."""

@@ -72,7 +72,7 @@ def lower(
     )
     used = {channel for plan in plans for channel in plan.uses}
     channels = tuple(channel for channel in groups.channels.values() if channel in used)
-    flops = _flops_per_sample(model) * global_batch
+    flops = _flops_per_grain(model) * global_batch // model.grain
     return Program(plans, channels, replicas, tp, dag.microbatches, samples, flops, directives)
 
 
@@ -87,9 +87,15 @@ def _samples(model: Model, global_batch: int, replicas: int, microbatches: int) 
     if pieces > 1 and model.mixes_samples:
         raise InputError(
             f"The model mixes the samples of a batch ({model.mixes_samples}), so splitting the "
-            "batch would change its result. Use dp = 1 and microbatches = 1, or take that out."
+            "batch would change its result. Use dp = 1 and microbatches = 1, or make the loss a "
+            "sum of terms, each a sum over samples divided by something that the inputs decide."
         )
     samples = global_batch // pieces
+    if samples % model.grain:
+        raise InputError(
+            f"The model takes its samples in groups of {model.grain}, but microbatches have "
+            f"{samples}. Change dp or microbatches, so that they have a multiple of {model.grain}."
+        )
     for guard in model.guards:
         if not guard.bind(b=samples):
             raise InputError(
@@ -121,7 +127,7 @@ def _plan(items: list[Item], group: int, store: Store, groups: Groups, trains: b
 
 
 @functools.lru_cache(maxsize=64)
-def _flops_per_sample(model: Model) -> int:
+def _flops_per_grain(model: Model) -> int:
     """Forward and backward of the undivided model. As is usual for MFU, the backward pass of
     attention counts twice its forward, without the scores that fused kernels make again."""
     total = 0
@@ -132,7 +138,7 @@ def _flops_per_sample(model: Model) -> int:
             tuple(n in model.differentiable for n in names)
             for names in (chunk.inputs, chunk.outputs)
         )
-        kernels = kernels_of(bind_samples(chunk.graph, 1), parameters, *flags)
+        kernels = kernels_of(bind_samples(chunk.graph, model.grain), parameters, *flags)
         for work in (*kernels.forward.work(), *kernels.backward.work()):
             total += work.flops * 4 // 5 if work.kind == "attention_backward" else work.flops
     return total

@@ -48,16 +48,19 @@ def check(
     *,
     broadcast: Collection[str | int] = (),
     loss_weight: LossWeight | None = None,
+    compute_dtype: torch.dtype | None = None,
     tolerance: float | None = None,
     device: str | None = None,
     launcher: str | None = None,
 ) -> CheckResult:
     """Run one step under `strategy`, and raise a PiperError unless its loss and gradients are those
-    of the unsplit eager model. By default `tolerance` follows the narrowest type that it computes
-    in."""
+    of the unsplit eager model. That runs in its own types, whatever `compute_dtype` is. By default
+    `tolerance` follows the narrowest type that the step computes in."""
     if launcher in (None, "torchrun"):
         join_torchrun()
-    subject = capture_subject(model, batch, broadcast=broadcast, loss_weight=loss_weight)
+    subject = capture_subject(
+        model, batch, broadcast=broadcast, loss_weight=loss_weight, compute_dtype=compute_dtype
+    )
     program = compile_subject(subject, strategy)
     _require_repeatable(subject)
     with start_workers(program.devices, launcher=launcher, device=device) as pool:
@@ -73,17 +76,18 @@ def check_program(
         loss, gradients = training.step(batch).loss, training.gradients()
     if tolerance is None:
         tolerance = _tolerance(subject)
-    result = _compared(subject, batch, 1, loss, gradients, tolerance)
+    result, agreeing = _compared(subject, batch, 1, loss, gradients, tolerance)
     pieces = program.replicas * program.microbatches
-    if result or pieces == 1:
-        summed = result
-    else:
-        summed = _compared(subject, batch, pieces, loss, gradients, tolerance)
-    if result or (summed and subject.model.has_balance_loss):
+    if result:
+        return result
+    summed = pieces > 1 and _compared(subject, batch, pieces, loss, gradients, tolerance)[0]
+    # The capture's word is not enough. A router's balance loss cannot reach the last experts, so
+    # some gradients must be the whole batch's in any case.
+    if summed and subject.model.has_balance_loss and agreeing:
         return summed
     cause = (
-        "It does equal the sum over the microbatches, so the model's loss is not a plain mean over "
-        "samples: pass loss_weight to count its targets, or keep samples from affecting each other."
+        "It does equal the sum over the microbatches, so the loss depends on how the batch is "
+        "split. Correct loss_weight if you gave one, or keep samples from affecting each other."
         if summed
         else "If that is rounding, check the model in float64, or pass a tolerance."
     )
@@ -125,7 +129,8 @@ def _compared(
     loss: float,
     gradients: dict[str, Tensor],
     tolerance: float,
-) -> CheckResult:
+) -> tuple[CheckResult, bool]:
+    """Also tell whether any parameter has a gradient that counts, and agrees."""
     twin = copy.deepcopy(subject.module)
     twin.zero_grad()
     inputs = {name: tensor.clone() for name, tensor in named(batch).items()}
@@ -143,4 +148,5 @@ def _compared(
         )
         errors[name] = float(error.nan_to_num(torch.inf))
     worst = max(errors, key=errors.__getitem__)
-    return CheckResult(loss, reference_loss, errors[worst], worst, tolerance, pieces > 1)
+    agreeing = any(errors[n] <= tolerance and each.norm() > floor for n, each in expected.items())
+    return CheckResult(loss, reference_loss, errors[worst], worst, tolerance, pieces > 1), agreeing

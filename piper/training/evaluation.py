@@ -46,7 +46,7 @@ class Evaluation(NamedTuple):
     def run(self, training: Training, batch: Batch) -> Evaluated:
         homes = {device: plan for plan in self.program.plans for device in plan.devices}
         plans = [homes.get(rank) for rank in range(training.pool.size)]
-        shares, targets = training.shares(batch, plans)
+        shares, targets = training.shares(self.subject, batch, plans)
         if not training.can_evaluate:
             training.load_evaluation(plans, self.program.channels, self.subject.model.literals)
         calls = [(training.steps, share) for share in shares]

@@ -6,7 +6,7 @@ On a device, one that is out of range would end the worker or, in a divided voca
 from typing import NamedTuple
 
 from piper.capture.batch import Inputs
-from piper.capture.batch_reading import Reading, reading
+from piper.capture.splitting.reading import Reading, reading
 from piper.errors import InputError
 from piper.ir.kernels.graph import Sym
 from piper.ir.model import Model
@@ -47,6 +47,7 @@ def index_checks(model: Model) -> list[IndexCheck]:
                     if t.target == "aten.ne.Scalar" and t.reads == [indices]
                 )
                 ignored = tuple(t.args[1] for t in tests) if op.name == "piper.token_scores" else ()
-                if not isinstance(limit, Sym) and (found := reading(model, chunk, indices)):
+                found = reading(model, chunk, indices)
+                if not isinstance(limit, Sym) and found.needs_only_the_batch(model):
                     checks.append(IndexCheck(found, limit, ignored))
     return checks

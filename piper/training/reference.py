@@ -1,28 +1,77 @@
 """What one process computes: the result that every strategy must give."""
 
-import torch
+from collections.abc import Iterator
 
-from piper.capture.batch import Batch, weighed
+import torch
+from torch import Tensor, nn
+
+from piper.capture.batch import Batch, Inputs, weighed
 from piper.capture.subject import Subject
+from piper.ir.kernels.traits import overload
 from piper.ops import deferred_bias_updates
 
 
 def accumulate_gradients(
-    subject: Subject, module: torch.nn.Module, batch: Batch, pieces: int = 1
+    subject: Subject, module: nn.Module, batch: Batch, pieces: int = 1
 ) -> float:
     """Run `module` eagerly on `batch`, add to its gradients and return the loss.
 
     A loss that is per microbatch by nature, like a router's balance, needs the same `pieces`.
     """
-    form, total = subject.form, 0.0
+    total = 0.0
     with deferred_bias_updates(), torch.enable_grad():
-        for inputs, weight in weighed(
-            form, form.split(form.checked(batch), pieces), subject.loss_weight
-        ):
-            given = form.as_given(inputs)
-            output = module(**given) if isinstance(given, dict) else module(*given)
-            loss = output["loss"] if isinstance(output, dict) else getattr(output, "loss", output)
+        for loss, weight in _terms(subject, module, subject.form.checked(batch), pieces):
             if weight:
                 (loss * weight).backward()
                 total += loss.item() * weight
     return total
+
+
+def _terms(
+    subject: Subject, module: nn.Module, inputs: Inputs, pieces: int
+) -> Iterator[tuple[Tensor, float]]:
+    if pieces > 1 and subject.totals is None:
+        form = subject.form
+        for part, weight in weighed(form, form.split(inputs, pieces), subject.loss_weight):
+            yield _eager_loss(subject, module, part), weight
+        return
+    if pieces > 1:
+        # Only the capture can tell a balance loss from the other terms, which cancel here.
+        given = inputs | subject.totals_of(inputs, module.get_buffer)
+        yield _captured_loss(subject, module, given, pieces), 1.0
+        yield _captured_loss(subject, module, given, 1), -1.0
+    yield _eager_loss(subject, module, inputs), 1.0
+
+
+def _eager_loss(subject: Subject, module: nn.Module, inputs: Inputs) -> Tensor:
+    given = subject.form.as_given(inputs)
+    output = module(**given) if isinstance(given, dict) else module(*given)
+    return output["loss"] if isinstance(output, dict) else getattr(output, "loss", output)
+
+
+def _captured_loss(subject: Subject, module: nn.Module, inputs: Inputs, pieces: int) -> Tensor:
+    """The mean over `pieces` microbatches, from running the captured ops one by one."""
+    model, form, losses = subject.model, subject.form, []
+    state = {**dict(module.named_parameters()), **dict(module.named_buffers()), **model.literals}
+    for part in form.split({name: inputs[name] for name in form.shapes}, pieces):
+        given = {**state, **inputs, **part}
+        named = {
+            name: given[name].to(source.spec.dtype)
+            for name, source in model.sources.items()
+            if name in given
+        }
+        for chunk in model.chunks:
+            values = dict(
+                zip(chunk.graph.inputs, map(named.__getitem__, chunk.inputs), strict=True)
+            )
+            for op in chunk.graph.ops:
+                args, kwargs = op.arguments(values, "cpu", b=form.samples // pieces)
+                if op.name == "aten.view":  # the capture knows no strides
+                    args = (args[0].contiguous(), *args[1:])
+                made = overload(op.target)(*args, **kwargs)
+                values.update(zip(op.outputs, made if op.many else [made], strict=True))  # type: ignore[arg-type]
+            named.update(
+                zip(chunk.outputs, map(values.__getitem__, chunk.graph.outputs), strict=True)
+            )
+        losses.append(named[model.loss].sum())
+    return torch.stack(losses).mean()

@@ -106,6 +106,7 @@ class Training:
             for rank, plan in enumerate(self.plans)
         ]
         self._weights = Weights(subject, self.plans, pool, seed, pretrained or {})
+        self._buffer = functools.cache(self._weights.current)
         settings = Settings(seed, clip_norm, max_delay_seconds)
         with self._working():
             pool.call("load", [(p, program.channels, program.tp, settings) for p in self.plans])
@@ -124,7 +125,7 @@ class Training:
         if not (isinstance(lr_factor, int | float) and 0 <= lr_factor < math.inf):
             raise InputError(f"lr_factor must be a number of at least 0, not {lr_factor!r}.")
         order = StepRequest(self.steps, lr_factor, measure_memory, timeline)
-        shares, _ = self.shares(batch, self.plans)
+        shares, _ = self.shares(self.subject, batch, self.plans)
         return self.taken(self.run("step", [(order, share) for share in shares]))
 
     def run(
@@ -191,19 +192,24 @@ class Training:
             for own in map(self.microbatches_of, range(self.pool.size))
         ]
 
-    def shares(self, batch: Batch, plans: Sequence[Plan | None]) -> tuple[list[Share], float]:
+    def shares(
+        self, subject: Subject, batch: Batch, plans: Sequence[Plan | None]
+    ) -> tuple[list[Share], float]:
         """Each worker's part of `batch`, and the number of its targets."""
-        program, form = self.program, self.subject.form
+        program, form = self.program, subject.form
         whole = form.checked(batch)
         for check in self.checks:
             check.apply(whole, form.samples)
         parts = form.split(whole, program.replicas * program.microbatches)
-        counts = counted(form, parts, self.subject.loss_weight)
+        counts = counted(form, parts, subject.loss_weight)
+        totals = subject.totals_of(whole, self._buffer)
         shares = []
         for rank, (plan, part) in enumerate(zip(plans, self.batch_parts(0, counts), strict=True)):
             own, size = self.microbatches_of(rank), program.samples
             rows: Inputs = {}
-            broadcast: Inputs = {}
+            broadcast = {
+                f.name: totals[f.name] for f in (plan.feeds if plan else ()) if f.name in totals
+            }
             for name in (feed.name for feed in (plan.feeds if plan else ()) if feed.name in whole):
                 if name in form.broadcast:
                     broadcast[name] = whole[name].detach()
@@ -253,6 +259,7 @@ class Training:
                 self.pool.call("reseed", [(manifest.seed,)] * self.pool.size)
         self.steps, self._seed = manifest.step, manifest.seed
         self.can_evaluate = False  # its own copies of buffers are out of date
+        self._buffer.cache_clear()
         return manifest.notes
 
     def export(self, folder: AnyPath) -> None:

@@ -59,7 +59,9 @@ class TrialPool:
         if self._executor or count < 2 or work < _WORTH_PROCESSES_SECONDS:
             return
         # A compiler does not need the user's module.
-        subject = replace(self._problem.subject, module=torch.nn.Module(), loss_weight=None)
+        subject = replace(
+            self._problem.subject, module=torch.nn.Module(), loss_weight=None, totals=None
+        )
         self._packed = cloudpickle.dumps(replace(self._problem, subject=subject))
         # They start afresh, since autograd refuses to run in a fork on a host with GPUs.
         context = multiprocessing.get_context("spawn")

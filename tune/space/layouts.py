@@ -53,6 +53,8 @@ def microbatch_sizes(problem: Problem, replicas: int) -> list[int]:
     """The samples that a microbatch may have, in rising order."""
     share, left = divmod(problem.global_batch, replicas)
     sizes = [] if left else [size for size in divisors(share) if share // size <= MAX_MICROBATCHES]
+    if not problem.model.mixes_samples:  # else the compiler gives the reason
+        sizes = [size for size in sizes if size % problem.model.grain == 0]
     if "microbatches" in problem.given:
         return [size for size in sizes if share // size in problem.given["microbatches"]]
     if problem.model.mixes_samples:

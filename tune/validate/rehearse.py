@@ -3,6 +3,8 @@
 import statistics
 from collections.abc import Callable
 
+import torch
+
 from piper.capture.batch import Inputs
 from piper.capture.subject import Subject
 from piper.cluster.pool import Pool
@@ -43,7 +45,10 @@ def rehearsed(
     on_rank: Callable[[int], None] = lambda rank: None,
 ) -> Rehearsed:
     """GPUs take a rank each. CPU workers share their memory, so one of them takes all in turn."""
-    program, whole = prediction.program, subject.form.broadcast
+    # Only time and memory count here, so any values serve for the totals.
+    totals = {n: s.spec for n, s in subject.model.sources.items() if s.kind == "total"}
+    batch = batch | {name: torch.ones(s.sizes(), dtype=s.dtype) for name, s in totals.items()}
+    program, whole = prediction.program, {*subject.form.broadcast, *totals}
     rows, count = program.samples * program.microbatches, program.microbatches
     parts = []
     for plan in program.plans:

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from piper import ops
 from piper.errors import InputError
+from piper.ops.registry import statistics_dtype
 
-_cross_entropy, _rms_norm = F.cross_entropy, torch.rms_norm
+_cross_entropy, _nll_loss, _rms_norm = F.cross_entropy, F.nll_loss, torch.rms_norm
 
 
 def attention(
@@ -30,7 +31,7 @@ def attention(
     ids: tuple[Tensor, Tensor] | None = None,
     sees_itself: bool = False,
 ) -> Tensor:
-    """The last four arguments are rules that were read from a mask: see `piper.capture.masks`."""
+    """The last four arguments are rules that were read from a mask: see `masks`."""
     if query.dim() < 4:
         inner = (query[None], key[None], value[None], attn_mask, dropout_p, is_causal, scale)
         return attention(*inner)[0]
@@ -110,10 +111,13 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    unusual = any(option is not None for option in (weight, size_average, reduce))
-    if unusual or label_smoothing or target.is_floating_point() or input.dim() < 2:
-        options = (weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-        return _cross_entropy(input, target, *options)
+    if size_average is not None or reduce is not None:
+        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce, False)
+    if weight is not None or label_smoothing or target.is_floating_point() or input.dim() < 2:
+        losses = _cross_entropy(
+            input, target, weight, None, ignore_index, None, "none", label_smoothing
+        )
+        return _reduced(losses, target, weight, ignore_index, reduction)
     targets = target.reshape(-1)
     counted = targets != ignore_index
     logits = input if input.dim() == 2 else input.movedim(1, -1).reshape(-1, input.shape[1])
@@ -124,6 +128,37 @@ def cross_entropy(
     # A microbatch with no targets then adds zero, where PyTorch's own mean would be 0 / 0.
     count = counted.sum().clamp(min=1) if reduction == "mean" else 1
     return (losses.sum() / count).to(input.dtype)
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    if size_average is not None or reduce is not None:
+        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce, False)
+    losses = _nll_loss(input, target, weight, None, ignore_index, None, "none")
+    return _reduced(losses, target, weight, ignore_index, reduction)
+
+
+def _reduced(
+    losses: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str
+) -> Tensor:
+    """A loss over classes, with its sum and its divisor as ops of their own."""
+    if reduction == "none":
+        return losses
+    if reduction == "sum" or target.is_floating_point():
+        return losses.sum() if reduction == "sum" else losses.mean()
+    counted, wide = target != ignore_index, statistics_dtype(losses.dtype)
+    total = torch.where(counted, losses.to(wide), 0.0).sum()
+    if weight is None:
+        return (total / counted.sum().clamp(min=1)).to(losses.dtype)
+    weights = torch.where(counted, weight.to(wide)[torch.where(counted, target, 0)], 0.0)
+    return (total / weights.sum()).to(losses.dtype)
 
 
 def grouped_mm(mat_a: Tensor, mat_b: Tensor, offs: Tensor | None = None, **options: Any) -> Tensor:
@@ -145,6 +180,7 @@ SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
     F.rms_norm: rms_norm,
     torch.rms_norm: rms_norm,
     F.cross_entropy: cross_entropy,
+    F.nll_loss: nll_loss,
     F.grouped_mm: grouped_mm,
     torch._grouped_mm: grouped_mm,
 }

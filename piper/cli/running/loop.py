@@ -20,7 +20,6 @@ from piper.job.data import JobData
 from piper.progress import Progress, note, progress
 from piper.runtime.worker import StepRequest
 from piper.training.data.feeder import Feeder
-from piper.training.data.order import Epochs
 from piper.training.evaluation import Evaluation
 from piper.training.training import StepResult, Training
 
@@ -62,7 +61,7 @@ class Loop:
         position = self.checkpoints.restore(training)
         self._rewind(first := training.steps)
         feeder = Feeder(training, self.data.data, self.data.whole, position)
-        if isinstance(self.data.data, Epochs) and not feeder.by_workers:
+        if feeder.could_share and not feeder.by_workers:
             note("The driver reads the data, as some worker finds none, or other samples.")
         with progress("Training", self.job.train.steps) as task:
             try:

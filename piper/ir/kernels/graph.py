@@ -125,8 +125,10 @@ class Op:
             return list(range(dims - len(self.args[1]) // 2, dims))
         if self.name.startswith("piper."):
             return [dims - 1]
+        if self.name == "aten.diagonal":
+            return [self.argument(name) % dims for name in ("dim1", "dim2")]
         formals = (formal.name for formal in overload(self.target)._schema.arguments)
-        named = next((self.argument(name) for name in formals if name in ("dim", "dims")), None)
+        named = next((self.argument(n) for n in formals if n in ("dim", "dims", "dimension")), None)
         return [dim % dims for dim in ([named] if isinstance(named, int) else named or range(dims))]
 
     def mapped(self, change: Callable[[Any], Any]) -> "Op":

@@ -25,6 +25,12 @@ ShardingRule = Literal[
     "none", "new", "pointwise", "rearrange", "along", "stack", "matmul", "attention", "embedding",
     "token_scores", "dispatch", "combine",
 ]  # fmt: skip
+# The rules of `piper/capture/splitting/rows.py`. A batch is never split across an `unknown` op.
+SampleRule = Literal[
+    "unknown", "each", "fill", "arange", "along", "leading", "matrices", "batch_norm", "loss",
+    "matmul", "attention", "view", "strided", "repeat", "cat", "slice", "sort", "pick", "put",
+    "write_slice", "bags", "dispatch", "by_expert", "combine",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +56,9 @@ class Traits:
     costly: bool = False  # selective recomputation saves its results
     dense: bool = False  # its result is contiguous and may be overwritten
     slices: bool = False  # takes ranges of one dimension
-    scans: bool = False  # keeps its input's shape, but mixes values along some dimensions
-    nonlinear: bool = False  # a curve that a model may apply to a statistic of the batch
-    routes: bool = False  # a sign that the model chooses among experts
+    # These two come from `_SAMPLES` and `_LINEAR` below.
+    samples: SampleRule = "unknown"
+    linear: bool = False
     takes_probabilities: bool = False  # on a GPU, a number outside [0, 1] ends the process
 
     @property
@@ -88,7 +94,6 @@ _ATEN = {
     "_to_copy clone gelu native_dropout": Traits(sharding="pointwise", fusion="elementwise"),
     "detach silu softplus copy fill where": Traits(sharding="pointwise"),
     "masked_fill": Traits(sharding="pointwise", launches=_TWICE),
-    "sqrt rsqrt log exp pow reciprocal": Traits(nonlinear=True),
     "zeros_like ones_like rand_like randn_like": Traits(sharding="pointwise", reads="shape"),
     "full_like": Traits(sharding="pointwise", fusion="elementwise", reads="shape"),
     "empty_like": Traits(sharding="pointwise", launches=(0, 0), reads="shape"),
@@ -99,17 +104,16 @@ _ATEN = {
     "empty": Traits(launches=(0, 0)),
     "scalar_tensor": Traits(fusion="elementwise"),
     "sum mean gather native_layer_norm": Traits(sharding="along", fusion="row_wise"),
-    "_softmax _log_softmax": Traits(sharding="along", fusion="row_wise", scans=True),
+    "_softmax _log_softmax": Traits(sharding="along", fusion="row_wise"),
     "_softmax_backward_data _log_softmax_backward_data": Traits(fusion="row_wise"),
     "native_layer_norm_backward": Traits(launches=_TWICE),
     "var var_mean amax amin min linalg_vector_norm": Traits(sharding="along"),
     "_safe_softmax select unbind sort": Traits(sharding="along"),
-    "max argmax": Traits(sharding="along", routes=True),
-    "topk": Traits(sharding="along", launches=_TWICE, routes=True),
+    "max argmax": Traits(sharding="along"),
+    "topk": Traits(sharding="along", launches=_TWICE),
     "scatter": Traits(sharding="along", launches=_TWICE),
     "logsumexp": Traits(sharding="along", launches=(0, 9)),
-    "cumsum roll flip": Traits(sharding="along", scans=True),
-    "cumprod": Traits(scans=True),
+    "cumsum roll flip": Traits(sharding="along"),
     "binary_cross_entropy binary_cross_entropy_backward": Traits(takes_probabilities=True),
     "bernoulli multinomial": Traits(takes_probabilities=True),
 }
@@ -118,7 +122,7 @@ _PIPER = {
     "onednn_mm": Traits("matmul", fusion="opaque"),
     "wide_mm": Traits("matmul", "matmul", fusion="opaque", costly=True),
     "accumulate_mm": Traits("matmul", fusion="opaque", accumulates=True),
-    "grouped_mm": Traits("grouped_matmul", "matmul", (1, 2), "opaque", costly=True, routes=True),
+    "grouped_mm": Traits("grouped_matmul", "matmul", (1, 2), "opaque", costly=True),
     "grouped_mm_weight": Traits("grouped_matmul_weight", "none", (2, 2), "opaque", costly=True),
     "attention": Traits("attention", "attention", fusion="opaque", costly=True),
     "attention_backward": Traits("attention_backward", fusion="opaque"),
@@ -156,6 +160,50 @@ _MEMORY_BOUND = """
     rsub floor_divide complex polar zero dot vdot mv addmv addr dist linalg_cross
 """
 
+# How ops keep the samples of a batch apart. The first match counts. Element-wise ops and
+# reductions that PyTorch tags need no entry.
+_SAMPLES: dict[SampleRule, str] = {
+    "view": "view",
+    "strided": "as_strided",
+    "repeat": "repeat",
+    "cat": "cat",
+    "slice": "slice split split_with_sizes unsafe_split unsafe_split_with_sizes",
+    "sort": "sort",
+    "pick": "embedding gather index _unsafe_index index_select",
+    "put": """scatter scatter_add scatter_reduce index_put index_add index_copy index_fill
+        index_reduce""",
+    "write_slice": "slice_scatter select_scatter",
+    "bags": "_embedding_bag*",
+    "arange": "arange",
+    "dispatch": "dispatch",
+    "by_expert": "grouped_mm repeat_interleave",
+    "combine": "combine",
+    "attention": "attention",
+    "batch_norm": "*batch_norm*",
+    "matmul": "mm addmm bmm baddbmm mv addmv dot vdot wide_mm add_mm onednn_mm",
+    "fill": "zeros ones full empty rand randn randint new_zeros new_ones new_full new_empty",
+    "loss": """mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy*
+        nll_loss*forward multi_margin_loss multilabel_margin_loss_forward""",
+    "each": """*_like expand t transpose permute stack alias detach _to_copy clone copy fill where
+        masked_fill gelu silu softplus *elu* hard* mish softshrink log_sigmoid_forward threshold
+        rsub floor_divide complex polar _conj native_dropout bernoulli normal uniform exponential
+        poisson gated""",
+    "leading": """convolution native_group_norm *pool?d* *_pad?d *upsample* grid_sampler_?d im2col
+        col2im pixel_*shuffle channel_shuffle _trilinear token_scores multinomial""",
+    "matrices": """tri[lu] _cdist_forward linalg_inv_ex linalg_cholesky_ex _linalg_det
+        _linalg_slogdet _linalg_solve_ex _linalg_eigh _linalg_svd linalg_qr linalg_matrix_exp""",
+    "along": """select unbind unfold diagonal glu _softmax _log_softmax _safe_softmax cum* roll flip
+        logcumsumexp topk kthvalue *median mode max min argmax argmin var var_mean std std_mean
+        *norm logsumexp any all prod nansum count_nonzero aminmax constant_pad_nd linalg_cross
+        _fft_* rotary""",
+}
+# These are linear in each of their tensors.
+_LINEAR = """
+    add sub rsub neg sum mean cumsum cat stack view expand t transpose permute alias detach clone
+    _to_copy slice select unbind split* diagonal trace flip roll repeat tri[lu] constant_pad_nd
+    slice_scatter select_scatter nan_to_num
+"""
+
 
 @functools.cache
 def overload(target: str) -> Any:
@@ -173,7 +221,21 @@ def traits_of(target: str) -> Traits:
     if Tag.pointwise in function.tags:
         row = replace(row, sharding="pointwise", fusion="elementwise")
     random = Tag.nondeterministic_seeded in function.tags
-    return replace(row, view=row.view or function.is_view, random=random)
+    row = replace(row, view=row.view or function.is_view, random=random)
+    return replace(row, samples=_sample_rule(function), linear=_is_among(function, _LINEAR))
+
+
+def _is_among(function: Any, names: str) -> bool:
+    return any(fnmatchcase(function.overloadpacket.__name__, name) for name in names.split())
+
+
+def _sample_rule(function: Any) -> SampleRule:
+    if Tag.pointwise in function.tags:
+        return "each"
+    if function.overloadpacket.__name__ == "renorm":  # it works along all but the one that it names
+        return "unknown"
+    listed = (rule for rule, names in _SAMPLES.items() if _is_among(function, names))
+    return next(listed, "along" if Tag.reduction in function.tags else "unknown")
 
 
 def _is_memory_bound(function: Any) -> bool:

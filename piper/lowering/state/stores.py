@@ -43,7 +43,7 @@ class Store:
     def source(self, name: str) -> Operand:
         if name in self.weights:
             return self.weights[name]
-        fed = name == LOSS_WEIGHT or self._model.sources[name].kind == "input"
+        fed = name == LOSS_WEIGHT or self._model.sources[name].kind in ("input", "total")
         table = self.feeds if fed else self.constants
         if name not in table:
             table[name] = Buffer(name, self._script.specs.get(name, SCALAR), shared=not fed)

@@ -22,8 +22,9 @@ from piper.training.training import StepResult, Training
 class Feeder:
     """Feeds `training` from sample `position` on. `whole` holds the inputs that are broadcast.
 
-    `by_workers` is false for a stream, and where some worker cannot open the data or finds other
-    samples in it. Then the driver reads each batch during the step before.
+    `by_workers` is false for a stream, for a loss that needs totals of the whole batch, and where
+    some worker cannot open the data or finds other samples in it. Then the driver reads each batch
+    during the step before.
     """
 
     def __init__(self, training: Training, data: Data, whole: Inputs, position: int) -> None:
@@ -31,7 +32,9 @@ class Feeder:
         self._size = training.program.global_batch
         self._counts: dict[int, Counts] = {}
         self._next: Inputs | PiperError | None = None
-        self.by_workers = isinstance(data, Epochs) and self._hand_over()
+        totals = training.subject.totals
+        self.could_share = isinstance(data, Epochs) and not (totals and totals.readings)
+        self.by_workers = self.could_share and self._hand_over()
 
     def steps(self, orders: Sequence[StepRequest], ahead: int) -> Iterator[StepResult]:
         """Run the steps, or those before a batch that is bad, and read `ahead` further batches."""

@@ -1,11 +1,11 @@
 """Run, on the driver, those parts of a captured model that depend on the batch alone."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
-from piper.capture.batch import Inputs
 from piper.capture.chunks import needed
 from piper.codegen.functions import runnable
 from piper.ir.kernels.graph import Graph, bind_samples
@@ -15,12 +15,16 @@ from piper.ir.model import Chunk, Model
 
 @dataclass(frozen=True)
 class Reading:
-    """Chunks that compute one value, such as the labels, from the batch's inputs `sources`."""
+    """Chunks that compute one value, such as the labels, from the model's `sources`."""
 
     chunks: tuple[Chunk, ...]
     sources: tuple[str, ...]
 
-    def of(self, inputs: Inputs, samples: int) -> torch.Tensor:
+    def needs_only_the_batch(self, model: Model) -> bool:
+        random = any(op.seed is not None for chunk in self.chunks for op in chunk.graph.ops)
+        return not random and {model.sources[name].kind for name in self.sources} == {"input"}
+
+    def of(self, inputs: Mapping[str, torch.Tensor], samples: int) -> torch.Tensor:
         values = {name: inputs[name].cpu() for name in self.sources}
         for chunk in self.chunks:
             run = runnable(_kernel(chunk.graph, samples), "cpu")
@@ -30,16 +34,12 @@ class Reading:
         return results[0]
 
 
-def reading(model: Model, home: Chunk, value: int) -> Reading | None:
-    """How to make a value of `home`'s graph; None if that needs more than the batch."""
+def reading(model: Model, home: Chunk, value: int) -> Reading:
+    """How to make a value of `home`'s graph."""
     graph = replace(home.graph, outputs=(value,))
     wanted = {"read"}
     chunks = needed((*model.chunks, replace(home, graph=graph, outputs=("read",))), wanted)
-    sources = sorted(wanted & model.sources.keys())
-    random = any(op.seed is not None for chunk in chunks for op in chunk.graph.ops)
-    if random or {model.sources[name].kind for name in sources} != {"input"}:
-        return None
-    return Reading(tuple(chunks), tuple(sources))
+    return Reading(tuple(chunks), tuple(sorted(wanted & model.sources.keys())))
 
 
 @functools.lru_cache(maxsize=256)

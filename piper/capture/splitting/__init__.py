@@ -1,0 +1,1 @@
+"""What it takes for the microbatches' losses to add up to the whole batch's, or why they cannot."""
