@@ -113,4 +113,6 @@ def _ending(code: int | None) -> str:
 
 
 def _kernel_kills() -> list[str]:
-    return re.findall(r"oom_kill \d+", Path("/proc/vmstat").read_text())
+    """A container's own count, or else the host's."""
+    own = Path("/sys/fs/cgroup/memory.events")
+    return re.findall(r"oom_kill \d+", (own if own.exists() else Path("/proc/vmstat")).read_text())

@@ -54,6 +54,12 @@ def user_sources() -> dict[Path, bytes]:
             sources |= {place / name: Path(folder, name).read_bytes() for name in names}
             # Two levels without any Python are taken for data, which may be vast.
             below[:] = filter(str.isidentifier, below if names or len(place.parts) < 2 else [])
+    for name, module in [*sys.modules.items()]:  # these may lie deeper
+        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        if file.suffix == ".py" and not _is_installed(str(file)) and os.access(file, os.R_OK):
+            parts = file.parts[-len(name.split(".")) - (file.stem == "__init__") :]
+            if parts[0].removesuffix(".py") == name.partition(".")[0]:
+                sources.setdefault(Path(*parts), file.read_bytes())
     return {path: text for path, text in sources.items() if path.parts[0] != "piper"}
 
 

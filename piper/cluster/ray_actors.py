@@ -19,10 +19,10 @@ from piper.cluster.agent import NodeAgent
 from piper.cluster.rendezvous import Assignment, Gone, Launch, tcp_store
 from piper.cluster.server import WorkerServer
 from piper.cluster.wire import Frames, decode
-from piper.errors import InputError, several
+from piper.errors import InputError, RunError, several
 
 # Ray takes a moment to free the devices of a pool that has just closed.
-_RELEASE_SECONDS, _RESERVE_SECONDS = 3.0, 20.0
+_RELEASE_SECONDS, _RESERVE_SECONDS, _START_SECONDS = 3.0, 20.0, 600.0
 
 
 class Actors:
@@ -78,8 +78,9 @@ def launch(
         ranks, name, is_remote = [], f"piper-{group.id.hex()}", nodes != [home]
         file = f"{_folder(name)}/store"
         store = cleanup.enter_context(tcp_store(hosts[home])) if is_remote else file
+        started = [_start_node(agents[n], workers[n], name, n != home and store) for n in nodes]
         for at, node in enumerate(nodes):
-            _start_node(agents[node], workers[node], name, None if node == home else store)
+            _await_node(started[at], hosts[node])
             devices = (f"cuda:{gpu}" if on_gpus else "cpu" for gpu in range(len(workers[node])))
             ranks += [Assignment(at, at, d, hosts[node] if is_remote else None) for d in devices]
         everyone = Actors([worker for node in nodes for worker in workers[node]])
@@ -116,7 +117,7 @@ def _release(group: Any) -> None:
         removing.join(ray_cluster.REACH_SECONDS)
 
 
-def _start_node(agent: Any, workers: list[Any], name: str, driver: Any) -> None:
+def _start_node(agent: Any, workers: list[Any], name: str, driver: Any) -> Any:
     order = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
 
     def serve(actor: Any, *held: list[Any]) -> int:
@@ -134,7 +135,17 @@ def _start_node(agent: Any, workers: list[Any], name: str, driver: Any) -> None:
             threading.Thread(target=actor.server.end_if_cut_off, args=[driver], daemon=True).start()
 
     held = [worker.apply.remote(lambda _: ray.get_gpu_ids()) for worker in workers]
-    agent.apply.remote(watch, *(worker.apply.remote(serve, *held) for worker in workers))
+    return agent.apply.remote(watch, *(worker.apply.remote(serve, *held) for worker in workers))
+
+
+def _await_node(started: Any, host: str) -> None:
+    try:
+        ray.get(started, timeout=_START_SECONDS)
+    except RayError as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise RunError(
+            f"The workers on {host} did not start: {cause}\nIs Piper installed there?"
+        ) from None
 
 
 def _folder(name: str) -> str:

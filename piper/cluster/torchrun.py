@@ -12,8 +12,8 @@ import resource
 import secrets
 import signal
 import socket
+import struct
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -109,13 +109,14 @@ class _RankZero:
             both = socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both else socket.AF_INET
             self._listener = socket.create_server(("", 0), family=family, dualstack_ipv6=both)
-        else:  # in a folder that admits this user only, and whose path is short enough
-            self._folder = tempfile.TemporaryDirectory(prefix="piper-", dir="/tmp")
-            self._listener = socket.create_server(f"{self._folder.name}/0", family=socket.AF_UNIX)
+        else:  # an abstract socket leaves no file behind
+            self._listener = socket.create_server(f"\0{secrets.token_hex()}", family=socket.AF_UNIX)
         self._listener.listen(socket.SOMAXCONN)
         self._listener.settimeout(_JOIN_SECONDS)
         self._store = _store()
-        self._store.set(_STORE_KEY, json.dumps([self._listener.getsockname(), self._nonce]))
+        self._store.set(
+            _STORE_KEY, json.dumps([self._listener.getsockname(), self._nonce], default=os.fsdecode)
+        )
         others = self._accept(int(os.environ["WORLD_SIZE"]) - 1)
         self.members = [_this_member(), *(member for member, _ in others)]
         self._controls = [control for _, control in others]
@@ -141,6 +142,8 @@ class _RankZero:
                     "A rank of torchrun did not join: all must make the trainer."
                 ) from None
             with contextlib.suppress(OSError, EOFError, AuthenticationError):
+                if not spans_hosts() and _user_of(connection) != os.getuid():
+                    continue
                 limit_stalls(connection, _HANDSHAKE_SECONDS)  # a stranger may say nothing
                 deliver_challenge(connection, _key(self._nonce, "rank"))
                 answer_challenge(connection, _key(self._nonce, "driver"))
@@ -209,6 +212,11 @@ def _dial(address: Any, nonce: str) -> Connection:
     deliver_challenge(connection, _key(nonce, "driver"))
     connection.send(member)
     return connection
+
+
+def _user_of(connection: Connection) -> int:
+    with socket.socket(fileno=os.dup(connection.fileno())) as raw:
+        return struct.unpack("3i", raw.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
 
 
 def _key(nonce: str, prover: str) -> bytes:

@@ -58,9 +58,9 @@ def test_loss_weight_and_broadcast(workers):
     program = assert_trains_like_one_process(workers, counted, PIPED, [batch])
     assert check_program(counted, program, batch, workers()).gradient_error < 1e-12
     batch["mask"][:2] = 1
-    uncounted = capture_subject(model, batch, broadcast=["scale"])
-    with pytest.raises(PiperError, match="pass loss_weight"):
-        check_program(uncounted, compile_subject(uncounted, PIPED), batch, workers())
+    miscounted = capture_subject(model, batch, broadcast=["scale"], loss_weight=lambda b: 1)
+    with pytest.raises(PiperError, match="Correct loss_weight"):
+        check_program(miscounted, compile_subject(miscounted, PIPED), batch, workers())
 
 
 def test_check_starts_its_own_workers():

@@ -81,7 +81,7 @@ def test_what_cannot_be_run_correctly_is_refused(message):
 @pytest.mark.parametrize(
     ("model", "batch", "message"),
     [
-        (Wrapped(nn.Linear(6, 6), lambda out, y: out - y), DATA[0], "mean loss as a scalar"),
+        (Wrapped(nn.Linear(6, 6), lambda out, y: out - y), DATA[0], "its loss as a scalar"),
         (Stack().requires_grad_(False), DATA[0], "no trainable parameter"),
         (Stack().float(), DATA[0], "multiplies torch.float32 with torch.float64"),
         (Stack(), DATA[0][:1], "does not fit Stack.forward"),
@@ -117,7 +117,7 @@ def test_ids_and_labels_outside_the_vocabulary_are_refused(workers):
     "loss",
     [
         lambda out, y: F.mse_loss(out, y).sqrt(),
-        lambda out, y: F.mse_loss(out, y - y.mean()),
+        lambda out, y: F.mse_loss(out - out.mean(), y),
         lambda out, y: (out * y).sum() / (out + y).sum(),
     ],
     ids=["root", "centred", "dice"],

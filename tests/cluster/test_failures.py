@@ -208,7 +208,6 @@ def test_rank_zero_admits_only_those_with_the_token(monkeypatch):
     with ThreadPoolExecutor(1) as thread:
         starting = thread.submit(torchrun._RankZero)
         address, nonce = json.loads(store.get("piper/driver"))
-        assert Path(address).parent.stat().st_mode & 0o777 == 0o700
         with Client(address) as caller, pytest.raises(AuthenticationError):
             answer_challenge(caller, torchrun._key(nonce, "rank").replace(b"right", b"wrong"))
         assert not starting.done()

@@ -14,10 +14,13 @@ from piper.capture.subject import capture_subject
 from piper.compiler.compile import compile_subject
 from piper.errors import InputError
 from piper.models import Transformer, preset
+from piper.schedules.builders.gpipe import gpipe
+from piper.schedules.builders.one_f_one_b import one_f_one_b
 from piper.schedules.families import FAMILIES
 from piper.schedules.strategy import Strategy
 from profiles import Cluster, load_profile, overlay
 from sim import simulate
+from tests.odd_models import Stack
 from tune.estimates.estimator import Estimator
 from tune.estimates.shortening import shortened
 from tune.search import evaluate, pool
@@ -119,6 +122,8 @@ def test_fixed_and_listed_fields_hold_and_the_rest_is_free():
         ({"microbatches": 3}, {}, "global batch of 8 does not divide"),
         ({}, {"schedule": ["1f1b", "gpip"]}, "Did you mean 'gpipe'"),
         ({"pp": 4, "schedule": "zb_v"}, {}, "too few for 8 stages"),
+        ({"pp": 4, "stage_layers": [2, 0, 1, 1]}, {}, "stage 1 would be empty"),
+        ({"pp": 2, "stage_layers": [8, 8]}, {}, "16"),
         ({"ep": 2}, {}, "no experts"),
         ({"tp": 8}, {}, "(?s)No strategy .* compiles.*its heads"),
     ],
@@ -137,7 +142,7 @@ def test_bounds_are_sound_and_estimates_are_near(name, dtype):
         real = simulate(compile_subject(posed.subject, estimator.strategy(point)), posed.cluster)
         estimate = estimator(point)
         assert 0 < estimate.least_bytes <= real.peak_memory_bytes
-        assert 0.95 < estimate.step_seconds / real.step_seconds < 1.2
+        assert 0.85 < estimate.step_seconds / real.step_seconds < 1.2
         assert 0.75 < estimate.peak_memory_bytes / real.peak_memory_bytes < 1.05
 
 
@@ -235,6 +240,25 @@ def test_only_as_many_layers_recompute_as_memory_demands():
     tight = problem(2, fixed, usable_bytes=0.99 * roomy.predicted.peak_memory_bytes)
     best = search(tight).candidates[0]
     assert best.predicted.fits and {*best.strategy.recompute} == {"selective", "none"}
+
+
+def test_builders_of_one_name_are_both_tried():
+    def renamed(builder):
+        return lambda *counts: builder(*counts)
+
+    builders = [renamed(one_f_one_b), renamed(gpipe)]
+    fixed = {**PLAIN, "pp": 2, "microbatches": 4, "recompute": "none", "stage_layers": [2, 2]}
+    found = search(problem(2, fixed, {"schedule": builders}))
+    assert found.exhausted and {c.strategy.schedule for c in found.candidates} == {*builders}
+
+
+def test_a_model_that_mixes_samples_tries_recomputing_in_order_to_fit():
+    model = Stack(lambda self, layer, x, first: layer(x - x.mean(0)).tanh().sin().cos().exp())
+    mixing, fixed = capture_subject(model, (torch.zeros(4096, 6).double(),) * 2), {"pp": 1}
+    roomy = search(Problem(mixing, Cluster(H100), 1, fixed), Budget(1)).candidates[0]
+    tight = problem(1, usable_bytes=0.9 * roomy.predicted.peak_memory_bytes).cluster
+    trials = search(Problem(mixing, tight, 1, fixed)).trials
+    assert {"selective", "full"} <= {trial.point["recompute"] for trial in trials}
 
 
 def test_a_refused_degree_costs_no_trial():

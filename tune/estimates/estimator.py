@@ -34,6 +34,8 @@ PIPELINE_DECISIONS = (
 _REPLAYED = (2, 4)
 # A probe has a few small ops that the whole model lacks, where its layers were joined.
 _SAFETY = 0.97
+# What the compiler will refuse is tried last, and its trial gives the reason.
+_REFUSED_SECONDS = 1e6
 
 
 class StepEstimate(NamedTuple):
@@ -95,6 +97,8 @@ class Estimator:
             return None
         stages, count = self._stages(point, probes), strategy.microbatches
         ends = [0, *np.cumsum(stages.layers[:-1]) + 1, None]
+        if sum(stages.layers) != self._problem.model.layers or 0 in stages.layers[1:-1]:
+            return StepEstimate(_REFUSED_SECONDS, 1.0, cluster.usable_memory_bytes)
         costs = [
             _in_a_row(probes[mode], *span)
             for mode, span in zip(stages.modes, itertools.pairwise(ends), strict=True)
@@ -113,8 +117,8 @@ class Estimator:
         workload = Workload(tuple(timed), count, room, strategy.in_flight or math.inf)
         try:
             reduced, busy, *peaks = _replayed(workload, stages)
-        except (InputError, PlanError):  # the trial gives the compiler's reason
-            reduced, busy, peaks = 1e6, 0.0, [0.0]
+        except (InputError, PlanError):
+            reduced, busy, peaks = _REFUSED_SECONDS, 0.0, [0.0]
         # While a rank waits for another, its host launches ahead. So bubbles pass at a GPU's pace.
         working = max(map(workload.busy_seconds, range(strategy.pp)))
         ahead = probe.host_share * max(busy - working, 0.0)

@@ -6,11 +6,12 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
-from piper.files import sole_use
+from piper.files import sole_use, writing
 from piper.progress import note
 
 # A kill can leave Optuna's lock file behind, for which the next search then waits this long.
@@ -40,9 +41,15 @@ def journal_at(path: Path) -> Iterator[JournalStorage]:
         yield storage
 
 
+class _Backend(JournalFileBackend):
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        with writing("the study"):
+            super().append_logs(logs)
+
+
 def _opened(path: Path) -> JournalStorage:
     lock = JournalFileOpenLock(str(path), _LOCK_GRACE_SECONDS)
-    return JournalStorage(JournalFileBackend(str(path), lock))
+    return JournalStorage(_Backend(str(path), lock))
 
 
 def _set_aside(text: bytes, path: Path) -> None:

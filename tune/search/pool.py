@@ -47,7 +47,7 @@ class TrialPool:
         self._seconds = [_GUESSED_SECONDS_PER_CHUNK * len(problem.model.chunks)]
         self._pending: deque[tuple[Strategy, Bar, Future[Verdict] | None]] = deque()
         self._executor: ProcessPoolExecutor | None = None
-        self._packed = b""
+        self._packed, self._others = b"", {*multiprocessing.active_children()}
         # The processes end when this pipe closes, as it also does if the driver is killed.
         self._their_end, self._own_end = multiprocessing.Pipe(duplex=False)
 
@@ -90,6 +90,9 @@ class TrialPool:
     def close(self) -> None:
         self._own_end.close()
         if self._executor:
+            # One that is still importing torch does not yet watch the pipe.
+            for process in {*multiprocessing.active_children()} - self._others:
+                process.kill()
             self._executor.shutdown()
         self._their_end.close()
 
@@ -109,6 +112,8 @@ class TrialPool:
 
 
 def _end_with(pipe: Connection) -> None:
+    torch.set_num_threads(1)
+
     def watch() -> None:
         pipe.poll(None)
         os._exit(0)

@@ -55,7 +55,8 @@ class Starts:
             return [*filter(None, [self._granted(layout, {**wish, "prefetch": 0})])]
 
         if not self._estimator.informed:
-            return distinct([self._space.nearest({})])
+            wishes = (wish | layout for layout in self._layouts for wish in self._recipes(layout))
+            return distinct(map(self._space.nearest, [*wishes][::-1]))
         points = [path[0] for path in self._by_layout(leanest, self._fullness)]
         leaner = self._descent(points[0], self._within_layout, self._fullness) if points else []
         return [*leaner, *points]
@@ -93,7 +94,7 @@ class Starts:
         within = (point for point in points if point and layout_of(point) == layout_of(layout))
         return next(filter(self._estimator, within), None)
 
-    def _recipes(self, layout: Any) -> Iterator[Point]:
+    def _recipes(self, layout: Any) -> Iterator[Any]:
         """From the fastest as a rule to the leanest."""
         problem, sizes, on_gpu = self._problem, self._sizes, not self._problem.on_cpu
         pp, share = layout.get("pp", 1), problem.global_batch // layout.get("dp", 1)

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -97,14 +97,17 @@ class Codec:
 
     def __init__(self, problem: Problem, space: Space) -> None:
         self._problem, self.space = problem, space
-        self._choices = {d.name: {_label(c): c for c in d.choices} for d in space.open_decisions}
+        self._choices = {d.name: _labelled(d.choices) for d in space.open_decisions}
         self.distributions: dict[str, BaseDistribution] = {
             name: CategoricalDistribution([*labels]) for name, labels in self._choices.items()
         }
         self._read: dict[int, Trial] = {}
 
     def params(self, point: Point) -> dict[str, Any]:
-        return {name: _label(point[name]) for name in self._choices}
+        return {
+            name: next(label for label, choice in labels.items() if choice == point[name])
+            for name, labels in self._choices.items()
+        }
 
     def point(self, params: Mapping[str, Any]) -> Point:
         """A decision that `params` lack, as an earlier release's may, takes its usual value."""
@@ -164,6 +167,15 @@ def interrupted(study: optuna.Study) -> list[optuna.Trial]:
     """The trials that an earlier search asked for, and did not live to tell."""
     running = study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
     return [optuna.Trial(study, frozen._trial_id) for frozen in running]
+
+
+def _labelled(choices: Sequence[Hashable]) -> dict[Any, Hashable]:
+    """A user's builders may share a name, as lambdas do."""
+    labels: dict[Any, Hashable] = {}
+    for at, choice in enumerate(choices):
+        label = _label(choice)
+        labels[f"{label} {at}" if label in labels else label] = choice
+    return labels
 
 
 def _label(choice: Hashable) -> int | float | str:

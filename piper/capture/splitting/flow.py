@@ -157,7 +157,8 @@ class _Follower:
         spans = spans or bool(batch_numbers(op, self._graph.specs))
         self._find_routers(op, operands)
         for value in op.results:
-            joined = self._joined(op, operands, value)
+            is_routing = op.traits.samples == "dispatch" and value != op.outputs[0]
+            joined = self._joined(op, operands[1:] if is_routing else operands, value)
             if batch_dims(self._graph.specs[value]):
                 flow = self._rows(call, value, operands, joined, spans)
             else:
