@@ -48,5 +48,5 @@ def several(count: int, noun: str) -> str:
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Say what to write in place of an unknown `word`."""
     known = sorted(choices)
-    close = difflib.get_close_matches(word, known, n=1)
+    close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(known)}."

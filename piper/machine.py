@@ -30,6 +30,15 @@ def host_memory_bytes() -> int:
     return total
 
 
+def free_memory_bytes() -> int:
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError, IndexError):  # no such cgroup
+        fields = Path("/sys/fs/cgroup/memory.stat").read_text().split()
+        held = sum(int(fields[fields.index(kind) + 1]) for kind in ("anon", "shmem"))
+        return min(free, host_memory_bytes() - held)
+    return free
+
+
 def gpu_count() -> int:
     import torch  # a worker imports this module before it may import torch
 

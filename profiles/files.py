@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -13,6 +14,7 @@ from pydantic_core import to_jsonable_python
 from piper.errors import InputError, suggest
 from piper.files import check_version, replacing
 from piper.inputs.json_files import read_json
+from profiles.borrowing import with_borrowed
 from profiles.format import VERSION, Profile, Tables
 
 SHIPPED = ("a100", "h100", "h200", "b200")
@@ -33,7 +35,10 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
             f"'{name_or_path}' is neither a shipped profile nor a file. "
             + suggest(str(name_or_path).lower(), SHIPPED)
         )
-    return _read(path)
+    profile, remark = with_borrowed(_read(path), [*map(_shipped, SHIPPED)])
+    if remark:
+        warnings.warn(remark, stacklevel=2)
+    return profile
 
 
 def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:

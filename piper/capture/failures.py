@@ -5,12 +5,12 @@ import logging
 import re
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import fx
 
-from piper.errors import InputError, PiperError
+from piper.errors import InputError, PiperError, cause_of
 
 # Names of Python functions: this check comes before they are turned into ATen ops.
 _MATMUL_CALLS = re.compile(r"linear|matmul|b?mm|addmm|baddbmm|conv(_transpose)?[123]d")
@@ -83,6 +83,44 @@ def check_types(graph: fx.Graph) -> None:
                     f"The model multiplies {' with '.join(sorted(map(str, types)))} at "
                     f"{place_of(node)}. Give the batch the type of the model's weights."
                 )
+
+
+def refuse_rounded_angles(
+    buffer: fx.Node, name: str, sources: Mapping[fx.Node, tuple[str, str]]
+) -> None:
+    """A position multiplies a frequency's rounding error, until the angle means nothing."""
+    reached = {buffer}
+    for node in buffer.graph.nodes:
+        operands = node.all_input_nodes
+        if reached.isdisjoint(operands) or any("parameter" in sources.get(n, ()) for n in operands):
+            continue
+        reached.add(node)
+        if getattr(node.target, "__name__", node.target) in ("sin", "cos", "polar"):
+            raise InputError(
+                f"In a narrower type the model runs only if {name} is rounded too, which would "
+                f"spoil the angles at {place_of(node)}. Cast their sines and cosines with "
+                ".to(x.dtype)."
+            )
+
+
+@contextlib.contextmanager
+def contained() -> Iterator[None]:
+    """Whatever fails inside is an `InputError`, and leaves PyTorch's dispatcher as it was."""
+    functorch = torch._C._functorch
+    depth = functorch.get_dynamic_layer_stack_depth()
+    try:
+        with torch._C._PreserveDispatchKeyGuard(), torch.set_grad_enabled(torch.is_grad_enabled()):
+            try:
+                yield
+            finally:
+                functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+    except PiperError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"Cannot capture the model: {cause_of(error)[:400]}. Write the part that does this "
+            "with plain, out-of-place tensor ops."
+        ) from error
 
 
 def place_of(node: fx.Node) -> str:

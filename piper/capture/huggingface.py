@@ -48,6 +48,9 @@ def adapted(model: nn.Module) -> Iterator[None]:
             # What is recomputed is the strategy's business.
             if getattr(module, "gradient_checkpointing", False) and pretrained_modules(model):
                 replace(module, "gradient_checkpointing", False)
+            # Mamba's layers take this higher-order op only while they are traced.
+            if getattr(module, "use_associative_scan", False) and pretrained_modules(model):
+                replace(module, "use_associative_scan", False)
             if hasattr(module, "_apply_gate") and hasattr(module, "is_transposed"):
                 _register_experts(path, module)
                 replace(module, "piper_path", path)

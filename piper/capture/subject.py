@@ -19,6 +19,7 @@ from piper.capture.batch import (
     named,
 )
 from piper.capture.chunks import capture
+from piper.capture.failures import contained
 from piper.capture.repeating import capture_stack
 from piper.capture.splitting.flow import follow_batch
 from piper.capture.splitting.targets import counted_targets
@@ -85,7 +86,7 @@ def capture_subject(
         # Dynamo cannot follow the package's lazy imports, so have them done before it looks.
         for name in ("annotate", "combine", "dispatch", "grouped_mm"):
             getattr(sys.modules["piper"], name)
-        with huggingface.adapted(module):
+        with contained(), huggingface.adapted(module):
             return capture(module, forward, named(batch), form.broadcast, compute_dtype)
 
     def captured() -> Model:

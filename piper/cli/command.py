@@ -18,7 +18,7 @@ from typing import Annotated, Any
 import typer
 
 from piper.cli.flags import Flag, keyword
-from piper.cli.output import Report, output_to_stderr, show
+from piper.cli.output import Report, output_to_stderr, plain_warnings, show
 from piper.cli.status import exit_status
 
 _JOB_FILE = Annotated[
@@ -53,7 +53,7 @@ def command(
             given = {flag.key: options.pop(flag.name) for flag in flags}
             overrides = {key: value for key, value in given.items() if value is not None}
             with exit_status():
-                with output_to_stderr():
+                with output_to_stderr(), plain_warnings():
                     if "job" in own:
                         options["job"] = _job(job_file, overrides, job_optional)
                     report = function(**options)

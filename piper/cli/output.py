@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from piper.files import json_text
-from piper.progress import console
+from piper.progress import console, note
 
 
 @dataclass(frozen=True)
@@ -44,3 +45,18 @@ def output_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show each warning once, without the place in the code that gave it."""
+    said = set()
+
+    def show(message: object, *_: object) -> None:
+        if str(message) not in said:
+            said.add(str(message))
+            note(f"warning: {message}")
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield

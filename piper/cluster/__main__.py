@@ -9,7 +9,7 @@ import sys
 from multiprocessing.connection import Connection
 
 from piper.cluster.agent import NodeAgent
-from piper.cluster.server import WorkerServer
+from piper.cluster.server import STOP_SIGNALS, WorkerServer
 from piper.cluster.wire import encode, receive, send
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
@@ -30,8 +30,8 @@ def _work(connection: Connection, inherited: list[Connection], folder: str) -> N
 
 
 def main(folder: str, parent_pid: int, *descriptors: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the driver needs us in order to save
+    for number in (signal.SIGINT, *STOP_SIGNALS):  # the driver needs us in order to save
+        signal.signal(number, signal.SIG_IGN)
     driver, *connections = inherited = [Connection(descriptor) for descriptor in descriptors]
     fork = multiprocessing.get_context("fork").Process
     workers = [fork(target=_work, args=(each, inherited, folder)) for each in connections]

@@ -26,6 +26,7 @@ from ray._private.services import canonicalize_bootstrap_address as _canonical
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from piper.cluster.agent import kill_with_descendants
+from piper.cluster.server import STOP_SIGNALS
 from piper.errors import InputError, RunError
 from piper.machine import usable_cores
 
@@ -35,7 +36,7 @@ REACH_SECONDS = 5.0
 _LONGEST_PARENT_BYTES = 23
 # No handler runs in a driver that is killed. So a shell waits for its end, kills those of Ray's
 # processes that still write to the folder, and removes that.
-_CLEAN_UP = """trap "" TERM; exec >/dev/null 2>&1
+_CLEAN_UP = """trap "" TERM HUP USR1; exec >/dev/null 2>&1
 read line || kill -9 $(find /proc/[0-9]*/fd -lname "$0/*" -perm -u+w | cut -d/ -f3)
 rm -rf "$0" """
 _SYSTEM_CONFIG = {
@@ -142,7 +143,7 @@ def _new_folder() -> str:
 
 def _start_private(folder: str, gpus: int) -> None:
     # Ray's processes inherit this, to outlast a signal to the whole job while the driver saves.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     with (
         mock.patch.dict(os.environ),
         # Under `uv run`, Ray would install the working folder's dependencies for each worker.

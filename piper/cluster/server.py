@@ -17,6 +17,8 @@ from piper.errors import PiperError
 from piper.runtime import beacon
 
 STACK_SIGNAL = signal.SIGUSR2
+# What a job scheduler or a closed terminal sends, often to every process at once.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 _TRACEBACK_FRAMES = 8
 # Torch has a class for its CUDA allocator only; elsewhere there is just the message.
@@ -45,8 +47,8 @@ class WorkerServer:
         beacon.share(f"{self._files}.position")
         faulthandler.enable(2, all_threads=False)
         faulthandler.register(STACK_SIGNAL, 2, all_threads=False)
-        # A job scheduler signals every process at once, and the driver then needs us to save.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for number in (signal.SIGINT, *STOP_SIGNALS):  # the driver needs us in order to save
+            signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
         signal.siginterrupt(signal.SIGTERM, False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})

@@ -23,6 +23,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any, NoReturn
 
 from piper.cluster.rendezvous import Assignment, Launch, tcp_store
+from piper.cluster.server import STOP_SIGNALS
 from piper.cluster.spawn import Connections, limit_stalls, local_agent, start_agent
 from piper.cluster.wire import connection_of
 from piper.errors import InputError, RunError
@@ -182,12 +183,13 @@ def _follow() -> NoReturn:
 
     def pass_on(number: int, _: object) -> None:
         # torchrun passes Ctrl-C to all ranks of its node, and a second one would mean "at once".
-        if number == signal.SIGTERM or int(os.environ["GROUP_RANK"]):
+        if number != signal.SIGINT or int(os.environ["GROUP_RANK"]):
             with contextlib.suppress(OSError):
                 control.send("stop")
 
-    signal.signal(signal.SIGTERM, pass_on)
-    signal.signal(signal.SIGINT, pass_on)
+    for number in (signal.SIGINT, *STOP_SIGNALS):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, pass_on)
     # Were this rank to fail before rank 0 is gone, torchrun would kill that in its last words.
     with contextlib.suppress(OSError, EOFError):
         while True:

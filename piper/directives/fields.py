@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, StrictInt
 
-MAX_MICROBATCHES = 1 << 16
+MAX_MICROBATCHES = 1 << 13
 
 
 def _checked_stream(name: str) -> str:

@@ -11,6 +11,10 @@ from piper.errors import InputError
 WHERE_PATHS_START = "Paths in a job file start from its folder, so fix them if it has moved."
 # Bytes that are not UTF-8 are read as lone surrogates.
 _UNREADABLE = re.compile("[\0\ud800-\udfff]")
+_POINTERS = {
+    "version https://git-lfs": ("Git LFS", "git lfs pull"),
+    "/annex/objects/": ("git-annex", "git annex get"),
+}
 
 
 def as_text(raw: Any, errors: str = "surrogateescape") -> TextIO:
@@ -45,6 +49,18 @@ def check_readable(text: str, path: Path, what: str, first_line: int = 1, advice
         raise InputError(
             f"{shown(path)}, line {line}: the {what} {fault}. Save it as UTF-8{advice}."
         )
+
+
+def refuse_pointer(path: Path) -> None:
+    """In a clone, a few lines may stand in for a large file."""
+    with path.open("rb") as file:
+        start = decoded(file.read(64), "replace").lstrip()
+    for sign, (tool, command) in _POINTERS.items():
+        if start.startswith(sign):
+            raise InputError(
+                f"{shown(path)} is a {tool} pointer, not the file itself. Fetch it with "
+                f"`{command}`."
+            )
 
 
 def shown(path: Path) -> Path:

@@ -1,6 +1,7 @@
 """The data that a job names."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,17 +13,19 @@ from piper.capture.batch import Batch, BatchForm, Inputs, named
 from piper.capture.subject import Subject
 from piper.errors import InputError
 from piper.inputs.text import WHERE_PATHS_START, shown
-from piper.inputs.user_code import UserFunction
+from piper.job.data_inputs import data_function
 from piper.job.models.hub import load_tokenizer
 from piper.job.models.source import Source
-from piper.job.tables import BYTES, function_in
+from piper.job.spec import JobSpec
+from piper.job.tables import BYTES
+from piper.progress import note
 from piper.training.data.custom import Example, custom_data
+from piper.training.data.kinds import TOKEN_KINDS, Kind, kind_of
 from piper.training.data.order import Data, Epochs, fingerprint
 from piper.training.data.tokenizing import Tokenizer, tokenized
 from piper.training.data.tokens import (
     IDS,
     LABELS,
-    TOKEN_SUFFIXES,
     RandomTokens,
     TokenSamples,
     token_file,
@@ -87,23 +90,22 @@ def job_data(source: Source, subject: Subject, key: str = "data") -> JobData:
 
 def _named(source: Source, names: Sequence[str], form: BatchForm, key: str) -> Data:
     job, train = source.job, source.job.train
-    if len(names) == 1 and (found := function_in(names[0])):
-        args_key = f"{key}_args"
-        args = getattr(train, args_key.removeprefix("train.")) or {}
-        function = UserFunction(Path(found[0]), found[1], args)
-        function.check(job.places, key, args_key)
+    if function := data_function(job, key.removeprefix("train.")):
+        _warn_of_idle_keys(job, set())
         return custom_data(function, form, train.seed, train.shuffle)
     with job.places.blame(key):
         seq_len, paths = _seq_len(form), [path for name in names for path in _files(name)]
-        kinds = {path.suffix.lower() in TOKEN_SUFFIXES for path in paths}
-        if len(kinds) > 1:
+        kinds = {path: kind_of(path) for path in paths}
+        are_tokens = {kind in TOKEN_KINDS for kind in kinds.values()}
+        if len(are_tokens) > 1:
             raise InputError("it names both text and files of tokens. Use one kind.")
-    tokenizer = _tokenizer(source, key) if kinds == {False} else None
+    _warn_of_idle_keys(job, {*kinds.values()})
+    tokenizer = _tokenizer(source, key) if are_tokens == {False} else None
     with job.places.blame(key):
         if tokenizer:
             parts = [tokenized(paths, tokenizer, train.text_key, source.vocab)]
         else:
-            parts = [token_file(path, train.token_dtype, source.vocab) for path in paths]
+            parts = [token_file(p, kinds[p], train.token_dtype, source.vocab) for p in paths]
         if not len(samples := TokenSamples(parts, seq_len)):
             where = shown(paths[0]) if len(paths) == 1 else "the data"
             raise InputError(
@@ -111,6 +113,17 @@ def _named(source: Source, names: Sequence[str], form: BatchForm, key: str) -> D
                 "Lower seq_len, or use a longer text."
             )
     return Epochs(samples, train.seed if train.shuffle else None)
+
+
+def _warn_of_idle_keys(job: JobSpec, kinds: set[Kind]) -> None:
+    """Only where there is one set of data, for the other may need them."""
+    uses = {
+        "text_key": ({"json", "table"}, "JSON Lines or CSV"),
+        "token_dtype": ({"bare"}, "bare tokens"),
+    }
+    for key, (wanted, what) in uses.items():
+        if key in job.train.model_fields_set and not (kinds & wanted or job.train.eval_data):
+            note(f"warning: {key} has no effect, as the data is not {what}.")
 
 
 def _seq_len(form: BatchForm) -> int:
@@ -142,6 +155,11 @@ def _files(name: str) -> list[Path]:
 def _tokenizer(source: Source, key: str) -> Tokenizer:
     job = source.job
     if (name := source.job_tokenizer) == BYTES:
+        if not job.train.tokenizer and (source.vocab or math.inf) > 256:
+            note(
+                "The model has no tokenizer, so the text is read as bytes. Set tokenizer to change "
+                "that."
+            )
         return Tokenizer.of_bytes()
     with job.places.blame("train.tokenizer" if job.train.tokenizer else key):
         return Tokenizer.of_transformers(load_tokenizer(name))

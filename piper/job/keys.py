@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from piper.errors import InputError, suggest
 from piper.inputs.places import Places
+from piper.job.other_tools import advice_on
 from piper.job.tables import ClusterTable, ModelTable, TrainTable
 from piper.schedules.strategy import Strategy
 
@@ -38,11 +39,11 @@ def check_keys(tables: dict[str, dict[str, Any]], places: Places) -> None:
 
 
 def _may_mean_name(key: str) -> bool:
-    return bool(difflib.get_close_matches(key.lower(), ["name"]))
+    return bool(difflib.get_close_matches(key.lower(), ["name"]) or advice_on(key, ()))
 
 
 def unknown_key(places: Places, table: str, key: str, known: Collection[str]) -> InputError:
-    fix = home_of(key, but=table) or suggest(key.lower(), known)
+    fix = home_of(key, but=table) or advice_on(key, known) or suggest(key.lower(), known)
     return places.error(f"{table}.{key}", f"unknown key '{key}' in [{table}]. {fix}")
 
 

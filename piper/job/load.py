@@ -16,6 +16,7 @@ from piper.inputs.places import Places, key_lines
 from piper.inputs.text import read_text, shown
 from piper.job.job import Job
 from piper.job.keys import TABLES, check_keys, home_of
+from piper.job.other_tools import advice_on
 from piper.job.paths import anchored
 from piper.job.tables import (
     OPTIMIZERS,
@@ -116,7 +117,9 @@ def _tables(data: dict[str, Any], places: Places) -> dict[str, dict[str, Any]]:
     for name, table in data.items():
         if name not in TABLES:
             kind = f"table [{name}]" if isinstance(table, dict) else f"key '{name}' outside a table"
-            fix = home_of(name) or suggest(name.lower(), [*TABLES, "version"])
+            fix = (
+                home_of(name) or advice_on(name, ()) or suggest(name.lower(), [*TABLES, "version"])
+            )
             raise places.error(name, f"unknown {kind}. {fix}")
         if not isinstance(table, dict):
             raise places.error(name, f"{name} is a table. Write [{name}], and its keys below it.")

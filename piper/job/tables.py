@@ -118,9 +118,11 @@ class TrainTable(JobTable):
     min_lr: Amount | None = None
 
     checkpoint_every: Steps | None = None
+    checkpoint_minutes: Amount | None = None
     checkpoint_dir: Name | None = None
     keep_checkpoints: Count = 3
     max_restarts: Whole = 3
+    max_skipped_steps: Whole | None = None
     timeout: Positive | None = None
 
     @property

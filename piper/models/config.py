@@ -1,21 +1,23 @@
 """The shape of the reference transformer."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     ValidationError,
     model_validator,
 )
 
 from piper.errors import InputError, suggest
+
+MAX_LAYERS = 1024
+_Size = Annotated[int, Field(gt=0, le=2**24)]
+_SizeOrZero = Annotated[int, Field(ge=0, le=2**24)]
 
 
 class ModelConfig(BaseModel):
@@ -23,16 +25,16 @@ class ModelConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    layers: PositiveInt
-    hidden: PositiveInt
-    heads: PositiveInt
-    vocab: PositiveInt
-    seq_len: PositiveInt
-    kv_heads: PositiveInt = Field(default_factory=lambda given: given.get("heads", 1))
-    head_dim: PositiveInt = Field(
+    layers: int = Field(gt=0, le=MAX_LAYERS)
+    hidden: _Size
+    heads: _Size
+    vocab: _Size
+    seq_len: _Size
+    kv_heads: _Size = Field(default_factory=lambda given: given.get("heads", 1))
+    head_dim: _Size = Field(
         default_factory=lambda given: given.get("hidden", 1) // given.get("heads", 1)
     )
-    ffn: PositiveInt = Field(default_factory=lambda given: 4 * given.get("hidden", 1))
+    ffn: _Size = Field(default_factory=lambda given: 4 * given.get("hidden", 1))
     gated_mlp: bool = True
     """SwiGLU if true, else GELU."""
     norm: Literal["rms", "layer"] = "rms"
@@ -49,30 +51,30 @@ class ModelConfig(BaseModel):
     attention: Literal["fused", "unfused"] = "fused"
     """Unfused attention writes out its seq x seq scores, as training did before FlashAttention."""
 
-    experts: NonNegativeInt = 0
+    experts: _SizeOrZero = 0
     """Routed experts in each layer; 0 for a dense model."""
-    top_k: PositiveInt = 2
-    expert_ffn: PositiveInt = Field(default_factory=lambda given: given.get("ffn", 1))
-    shared_expert_ffn: NonNegativeInt = 0
-    dense_layers: NonNegativeInt = 0
+    top_k: _Size = 2
+    expert_ffn: _Size = Field(default_factory=lambda given: given.get("ffn", 1))
+    shared_expert_ffn: _SizeOrZero = 0
+    dense_layers: _SizeOrZero = 0
     """How many of the first layers keep a dense MLP."""
     router: Literal["softmax", "sigmoid"] = "softmax"
     balance_loss: NonNegativeFloat = 0.0
     """Weight of each layer's balance loss; the layers' losses are summed."""
     bias_update_rate: NonNegativeFloat = 0.0
     """How far a step moves the bias that steers the choice of experts; 0 for no bias."""
-    expert_groups: PositiveInt = 1
-    top_groups: PositiveInt = Field(default_factory=lambda given: given.get("expert_groups", 1))
+    expert_groups: _Size = 1
+    top_groups: _Size = Field(default_factory=lambda given: given.get("expert_groups", 1))
     """A token chooses its experts from this many groups."""
     routed_scale: PositiveFloat = 1.0
 
-    kv_rank: NonNegativeInt = 0
+    kv_rank: _SizeOrZero = 0
     """Width of the latent keys and values; 0 for ordinary attention."""
-    q_rank: NonNegativeInt = 0
+    q_rank: _SizeOrZero = 0
     """Width of the latent queries; 0 to project queries directly."""
-    rope_dim: PositiveInt = Field(default_factory=lambda given: given.get("head_dim", 2))
+    rope_dim: _Size = Field(default_factory=lambda given: given.get("head_dim", 2))
     """In latent attention, the rotary part that queries and keys have besides `head_dim`."""
-    value_dim: PositiveInt = Field(default_factory=lambda given: given.get("head_dim", 1))
+    value_dim: _Size = Field(default_factory=lambda given: given.get("head_dim", 1))
     """Size of a value head."""
 
     def __init__(self, **fields: Any) -> None:

@@ -1,6 +1,9 @@
 """A strategy that names a directive file: the file, and what the strategy adds to it."""
 
+import contextlib
+import json
 from collections.abc import Sequence
+from typing import Any
 
 from piper.directives.files import read_directives
 from piper.directives.place import Place
@@ -18,6 +21,7 @@ def completed(strategy: Strategy, path: str, model: Model) -> list[Entry]:
     ops = {entry.raw["op"] for entry in entries}
     count = named_stages(entries)
     _check_agreement(strategy, path, entries)
+    _check_effect(strategy, path, entries, model)
     added = list(expand.recomputes(strategy, model, count, []))
     if "stages" not in ops and (strategy.stage_layers or 1 < count < model.count("PP")):
         added.append(expand.stages(strategy, model, count))
@@ -82,6 +86,46 @@ def _check_agreement(strategy: Strategy, path: str, entries: Sequence[Entry]) ->
                 f"The strategy has {field} = {getattr(strategy, field)}, but {path} has {value}. "
                 f"Leave {field} out, or change the file."
             )
+
+
+def _check_effect(strategy: Strategy, path: str, entries: Sequence[Entry], model: Model) -> None:
+    """Refuse a field that the file leaves nothing to decide, unless the file does as it says."""
+    raws, count = [entry.raw for entry in entries], named_stages(entries)
+    ops, ranks = {raw["op"] for raw in raws}, max(_homes(entries, count), default=0) + 1
+    idle = {
+        "schedule": not (_lacks_order(entries) or _is_ordered_by(strategy, path, entries)),
+        "virtual_stages": strategy.virtual_stages != count // ranks,
+        "stage_layers": "stages" in ops,
+        "bucket_mib": "replicate" not in ops,
+        "streams": any(STREAM_USES[kind].directive not in ops for kind in strategy.streams),
+        **dict.fromkeys(("mesh_order", "prefetch", "reshard"), True),
+    }
+    for field in filter(idle.__getitem__, idle):
+        if (value := getattr(strategy, field)) == Strategy.model_fields[field].default:
+            continue
+        with contextlib.suppress(InputError):
+            plain = strategy.model_copy(update={"directives": None})
+            if _as_json(expand.expand(plain, model)) == raws:
+                return
+        raise InputError(
+            f"The strategy has {field} = {Strategy.declarations()[field].label(value)}, but {path} "
+            f"decides that itself. Leave {field} out, or change the file."
+        )
+
+
+def _is_ordered_by(strategy: Strategy, path: str, entries: Sequence[Entry]) -> bool:
+    raws = [entry.raw for entry in entries]
+    splits = (raw["num_microbatches"] for raw in raws if raw["op"] == "split")
+    if strategy.schedule not in ("1f1b", "auto"):
+        with contextlib.suppress(InputError):
+            sized = strategy.model_copy(update={"microbatches": max(splits, default=1)})
+            orders = expand.orders(_pipeline(sized, path, entries, named_stages(entries)))
+            return _as_json([*orders]) == [raw for raw in raws if raw["op"] == "order"] != []
+    return False
+
+
+def _as_json(directives: object) -> Any:
+    return json.loads(json.dumps(directives))
 
 
 def _homes(entries: Sequence[Entry], count: int) -> tuple[int, ...]:

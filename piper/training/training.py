@@ -244,11 +244,17 @@ class Training:
             raise InputError(f"keep must be a whole number of at least 1, not {keep!r}.")
         series = absolute(folder)
         target = folders.step_folder(series, self.steps) if keep else series
-        with self._working():
-            checkpoint.save_checkpoint(self._weights, target, self.steps, self._seed, notes or {})
+        self.begin_save(target, notes or {}, in_background=False).is_done(wait=True)
         if keep:
             folders.prune(series, self.steps, keep)
         return target
+
+    def begin_save(
+        self, folder: Path, notes: Mapping[str, Any], in_background: bool
+    ) -> checkpoint.Save:
+        with self._working():
+            facts = (self.steps, self._seed, notes)
+            return checkpoint.Save(self._weights, folder, *facts, in_background)
 
     def load(self, folder: AnyPath, *, groups: bool = True) -> dict[str, Any]:
         """Return the notes that were saved. Without `groups`, the optimizer keeps its settings."""

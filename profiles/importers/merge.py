@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import get_args
 
 from piper.errors import InputError, several
+from piper.text import seconds_text
 from profiles.files import overlay
 from profiles.format import CurveKind, Dtype, Origin, Profile
 from profiles.importers.curves import fit_curve, fit_rate
 from profiles.importers.findings import Findings, Fit, TimedKernel, TimedTransfer, gpu_model
 
 MAX_SIZES = 4096
+# Ratios of the slowest run to the fastest.
+_NOTED_SPREAD, _REFUSED_SPREAD = 1.3, 3.0
 
 _Group = tuple[str, int, int]
 
@@ -90,6 +93,7 @@ def _add_tables(result: Imported, groups: dict[_Group, list[tuple[TimedTransfer,
                 )
                 continue
             op, ranks, nodes = pair
+        result.notes += _disagreement(f"{op} on {ranks} ranks", timed)
         points = _points([transfer for transfer, _ in timed])
         if len(points) > MAX_SIZES:
             raise InputError(f"{timed[0][1]}: {op} may be timed at {MAX_SIZES} sizes at most.")
@@ -98,6 +102,29 @@ def _add_tables(result: Imported, groups: dict[_Group, list[tuple[TimedTransfer,
         tables[op, ranks, nodes] = {**group, "points": points, "origin": origin}
     if tables:
         result.profile = overlay(result.profile, {"tables": {"collectives": [*tables.values()]}})
+
+
+def _disagreement(group: str, timed: Sequence[tuple[TimedTransfer, str]]) -> list[str]:
+    """Refuse runs under different settings, whose mean is true of neither. Small sizes are noisy,
+    so the two largest that were timed more than once decide."""
+    by_size: dict[int, list[float]] = defaultdict(list)
+    for transfer, _ in timed:
+        if not transfer.live:
+            by_size[transfer.bytes].append(transfer.seconds)
+    repeated = sorted((size, times) for size, times in by_size.items() if times[1:])[-2:]
+    spread = min((max(times) / min(times) for _, times in repeated), default=1.0)
+    if spread < _NOTED_SPREAD:
+        return []
+    size, times = repeated[-1]
+    found = (
+        f"{_origin([name for _, name in timed]).source}: runs of {group} disagree: {size:,} bytes "
+        f"took from {seconds_text(min(times))} to {seconds_text(max(times))}"
+    )
+    middle = statistics.median(times)
+    near = sum(1 / _NOTED_SPREAD < seconds / middle < _NOTED_SPREAD for seconds in times)
+    if spread > _REFUSED_SPREAD and 2 * near <= len(times):
+        raise InputError(f"{found}. Import only those with the settings that you train with.")
+    return [f"{found}. Their median is used"]
 
 
 def _points(transfers: Sequence[TimedTransfer]) -> list[tuple[int, float]]:

@@ -55,7 +55,9 @@ F.pad(X, (1, 0)) | F.avg_pool1d(X.reshape(b, 1, -1), 2, 1) | F.max_pool1d(X.resh
 X.new_zeros(4).index_add(0, k[:, 0], X.reshape(b, -1)[:, 0]) | X.renorm(2, D, 0.5)
 X.new_ones(4).scatter_add(0, k[:, 0], X.reshape(b, -1)[:, 0]) | X / m.sum() | X * y.max()
 """
-LINEAR_POOLS = "X.sum() | X.mean() | X.nansum() | X.flatten() @ torch.ones_like(X).flatten() | X.mean(0).sum()"
+LINEAR_POOLS = (
+    "X.sum() | X.mean() | X.nansum() | X.flatten() @ torch.ones_like(X).flatten() | X.mean(0).sum()"
+)
 OTHER_POOLS = """
 X.max() | X.amin() | X.median() | X.var() | X.std() | X.norm() | X.flatten().logsumexp(0)
 X.nanmean() | X.flatten()[0] | X.flatten().topk(2).values.sum()

@@ -116,3 +116,10 @@ def test_a_microbatch_of_padding_alone_and_the_models_own_checkpointing(workers)
     data = batches(padded=True)[:1]
     data[0]["attention_mask"][:2], data[0]["labels"][:2] = 0, -100
     trains(workers, model, [Strategy(pp=2, microbatches=4)], data, per_microbatch=True)
+
+
+def test_jamba(workers):
+    layers = {"num_hidden_layers": 4, "attn_layer_period": 4, "attn_layer_offset": 2}
+    model = made("jamba", **SHAPE | layers, num_experts=4, mamba_d_state=2)
+    model.set_experts_implementation("eager")
+    trains(workers, model, [Strategy(pp=2, microbatches=2)], batches()[:1])

@@ -148,3 +148,31 @@ def test_a_meta_buffer_that_nothing_initialises_is_refused():
         model.register_buffer("mask", torch.ones(2, dtype=torch.bool))
     with pytest.raises(PiperError, match="mask is on the meta device"):
         dict(initial_tensors(model, 0))
+
+
+def test_a_capture_that_fails_inside_pytorch_leaves_it_as_it_was(monkeypatch):
+    def broken(function):
+        torch._C._functorch._func_increment_nesting(True)
+        torch._enable_functionalization(reapply_views=True)
+        raise AssertionError("an internal fault")
+
+    def state():
+        keys = (
+            torch._C._dispatch_tls_local_include_set(),
+            torch._C._dispatch_tls_local_exclude_set(),
+        )
+        return str(keys), torch._C._functorch.peek_interpreter_stack(), torch.is_grad_enabled()
+
+    before, model = state(), Wrapped(nn.Linear(6, 6), F.mse_loss)
+    monkeypatch.setattr(torch.func, "functionalize", broken)
+    with pytest.raises(InputError, match="Cannot capture the model: an internal fault"):
+        capture_subject(model, DATA[0])
+    assert state() == before
+    model(*DATA[0]).backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+
+
+def test_vmap_is_refused_by_name():
+    model = Wrapped(nn.Linear(6, 6), lambda out, y: torch.vmap(torch.dot)(out, y).mean())
+    with pytest.raises(InputError, match=r"torch\.vmap"):
+        capture_subject(model, DATA[0])

@@ -203,3 +203,17 @@ def test_a_users_own_tune_sim_and_profiles(entry, flags):
 def test_help_needs_no_torch():
     Path("torch.py").write_text("raise ImportError")
     assert "--global-batch" in start("run", "--help").stdout
+
+
+def test_a_flag_that_a_directive_file_overrules_is_refused():
+    job = TINY.replace("layers = 2", "layers = 4")
+    plan = "--pp 2 --microbatches 4 --schedule gpipe"
+    expected = answer(cli.app, job, f"{plan} --out mine")["step_seconds"]
+    given = "--directives mine/directives.json"
+    for agreeing in (plan, "--schedule gpipe", ""):
+        assert answer(cli.app, job, f"{given} {agreeing}")["step_seconds"] == expected
+    for flag in ("schedule zb_v", "schedule auto", "virtual-stages 2", "bucket-mib 4"):
+        name = flag.split()[0].replace("-", "_")
+        assert f"decides that itself. Leave {name} out" in refusal(
+            cli.app, job, f"{given} --{flag}"
+        )

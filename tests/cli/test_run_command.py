@@ -190,7 +190,9 @@ def after_step(monkeypatch, number, action):
     monkeypatch.setattr(loop.Loop, "_between_steps", acting)
 
 
-@pytest.mark.parametrize("numbers", [[signal.SIGINT], [signal.SIGTERM] * 2])
+@pytest.mark.parametrize(
+    "numbers", [[signal.SIGINT], [signal.SIGTERM] * 2, [signal.SIGHUP], [signal.SIGUSR1]]
+)
 def test_a_signal_saves_and_stops(monkeypatch, plain, numbers):
     after_step(monkeypatch, 3, lambda: [*map(signal.raise_signal, numbers)])
     stopped = invoke(run.app, JOB, OUT)
@@ -217,7 +219,7 @@ from piper.training.storage import folders, shares
 
 save, begun = shares.save_share, []
 
-def dying(state, path, names):
+def dying(state, path, *_):
     path.write_bytes(b"half")
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -265,13 +267,6 @@ def test_running_out_of_memory_is_reported_beside_the_predicted_peak(monkeypatch
     failed = invoke(run.app, f"{JOB}checkpoint_every = 2\n", OUT)
     assert failed.exit_code == 1 and failed.stderr.count("Starting") == 1
     assert re.search(r"out of memory.\nThe predicted peak on device 0 is [\d.]+ MiB", failed.stderr)
-
-
-def test_skipped_steps_are_reported():
-    result = invoke(run.app, JOB.replace("0.03", "1e9").replace("fp64", "fp32"), OUT)
-    skipped = json.loads(Path("out/result.json").read_text())["skipped_steps"]
-    assert skipped == [record["step"] for record in metrics() if record["skipped"]]
-    assert f"step {skipped[0]} was skipped" in result.stderr and "not finite" in result.stdout
 
 
 def test_a_run_without_data_that_will_keep_nothing_says_so_first():

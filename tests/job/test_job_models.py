@@ -129,3 +129,22 @@ def test_a_fault_in_the_users_code(code, args, cause):
     with pytest.raises(InputError) as caught:
         job_of("net.py:build", model__args=args).subject(real_weights=False)
     assert cause in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "advice"),
+    [
+        ("train__epochs", 3, "counted in steps"),
+        ("model__lora_rank", 8, "no keys for LoRA"),
+        ("train__gradient_accumulation_steps", 4, r"microbatches, under \[strategy\]"),
+        ("train__learning_rate", 0.1, r"lr, under \[train\]"),
+        ("model__num_hidden_layers", 2, "calls it layers"),
+        ("train__reps_total", 2, "Choose from"),
+        ("model__layers", 10**7, "less than or equal to 1024"),
+        ("model__hidden", 10**12, "less than or equal to 16777216"),
+        ("strategy__microbatches", 64000, "less than or equal to 8192"),
+    ],
+)
+def test_other_tools_keys_and_sizes_beyond_the_limits(key, value, advice):
+    with pytest.raises(InputError, match=advice):
+        job_of("tiny", **{key: value}).subject(real_weights=False)

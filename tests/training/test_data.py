@@ -66,6 +66,38 @@ def test_json_lines_and_several_files():
     assert samples(1, data="other.jsonl", text_key="body") == [b"abc\n"]
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", b'id,text\n1,"a,""b"\n2,\n3,"c\nd"\n'),
+        ("a.csv", '\r\ntext;id\r\n"a,""b";1\r\n\r\n"c\r\nd";3\r\n'.encode("utf-16")),
+        ("a.tsv.gz", gzip.compress(b'id\ttext\n1\ta,"b\nid\ttext\n3\t"c\nd"')),
+        ("a.txt", b'id,text\n1,"a,""b"\n3,"c\nd"\n'),
+        ("a.txt", gzip.compress(b'{"text": "a,\\"b"}\n{"text": "c\\nd"}')),
+        (
+            "a.bin",
+            np.array([20240520, 1, 8] + [0] * 253, "<i4").tobytes()
+            + 'a,"b\nc\nd'.encode("utf-16-le"),
+        ),
+        (
+            "a.dat",
+            np.array([20240801, 7, 8] + [0] * 253, "<i4").tobytes()
+            + 'a,"b\nc\nd'.encode("utf-32-le"),
+        ),
+    ],
+    ids=range(7),
+)
+def test_a_file_is_read_as_what_it_holds(name, content):
+    Path(name).write_bytes(content)
+    assert samples(2, data=name) == [b'a,"b', b"\nc\nd"]
+
+
+def test_a_key_that_the_data_has_no_use_for_is_named(capsys):
+    Path("a.txt").write_text("Well, then\nOne, two\nThree, four\n")
+    assert samples(1, data="a.txt", text_key="body") == [b"Well"]
+    assert "text_key has no effect" in capsys.readouterr().err
+
+
 def test_files_of_tokens():
     np.arange(1, 10, dtype="<u2").tofile("a.bin")
     np.save("b.npy", np.arange(20, 28).astype(">i4").reshape(2, 4))
@@ -93,7 +125,22 @@ def test_a_file_of_tokens_that_changes_under_a_run_is_refused():
         ("a.txt", b"one\ntw\xf6" * 9, "line 2: the data file is not UTF-8"),
         ("a.txt", b"binary\0" * 9, "binary data"),
         ("a.txt", "€".encode() * 32, "vocabulary has 200"),
-        ("a.txt.gz", b"plain", "cannot read"),
+        ("a.txt.gz", gzip.compress(b"plain" * 9)[:-9], "cannot read"),
+        (
+            "a.parquet",
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
+            "git lfs pull",
+        ),
+        ("a.bin", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
+        ("a.bin", b"PK\3\4" + bytes(60), "zip archive"),
+        ("a.bin", b"Plain words, under the wrong name." * 2, "holds text, not tokens"),
+        ("a.bin", gzip.compress(bytes(64)), "gunzip"),
+        ("a.bin", np.array([20240520, 1, 99] + [0] * 260, "<i4").tobytes(), "not the 99 tokens"),
+        ("a.txt", b"PAR1\x15\x04", "a Parquet file"),
+        ("a.txt", b"<!DOCTYPE html>\n<html>Not found", "a web page"),
+        ("a.txt", b"id,body\n1,abcd\n2,efgh\n", "the header has no column 'text'"),
+        ("a.csv", b"id,text\n1,one, two\n", "line 2: it has 3 cells"),
+        ("a.csv", b'id,text\n1,"one\n', "line 2: unexpected end"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3: this is not JSON"),
         ("a.jsonl", b'{"txt": "a"}', "Did you mean 'txt'?"),
         ("a.jsonl", b'{"text": null}', "'text' is null"),
@@ -104,7 +151,7 @@ def test_a_file_of_tokens_that_changes_under_a_run_is_refused():
         ("a.bin", b"\1" * 8, "holds 257, but the model takes 0 to 199"),
         ("a.npy", b"\x80\x04K\x01.", "no NumPy array"),
     ],
-    ids=range(15),
+    ids=range(26),
 )
 def test_data_that_cannot_be_trained_on(name, content, cause):
     Path(name).write_bytes(content)

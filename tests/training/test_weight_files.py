@@ -144,3 +144,24 @@ def test_files_that_do_not_fit_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(PiperError, match="cut short"):
         find_weights(blank(), path)
+
+
+def test_every_tensor_on_both_sides_is_accounted_for(tmp_path):
+    path, tensors = tmp_path / "a.safetensors", transformer().state_dict()
+    save_file(tensors, path)
+    with pytest.raises(PiperError, match=r"embed\.weight and lm_head\.weight differ"):
+        find_weights(blank(tied_embeddings=True), path)
+    with pytest.warns(UserWarning, match=r"has layers\.3\..* the model has no place"):
+        find_weights(blank(layers=3), path)
+    counting = blank()
+    counting.register_buffer("count", torch.zeros(1))
+    with pytest.warns(UserWarning, match="has no count"):
+        find_weights(counting, path)
+    save_file(tensors | {"lm_head.weight": tensors["embed.weight"].clone()}, path)
+    assert "lm_head.weight" not in find_weights(blank(tied_embeddings=True), path)
+    save_file(tensors, tmp_path / "b.safetensors")
+    with pytest.raises(PiperError, match="both have"):
+        find_weights(blank(), tmp_path)
+    path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(PiperError, match="git lfs pull"):
+        find_weights(blank(), path)

@@ -244,7 +244,7 @@ def test_only_as_many_layers_recompute_as_memory_demands():
 
 def test_builders_of_one_name_are_both_tried():
     def renamed(builder):
-        return lambda *counts: builder(*counts)
+        return lambda *counts: [*builder(*counts)]
 
     builders = [renamed(one_f_one_b), renamed(gpipe)]
     fixed = {**PLAIN, "pp": 2, "microbatches": 4, "recompute": "none", "stage_layers": [2, 2]}
@@ -288,3 +288,10 @@ def test_with_a_directive_file_only_buckets_streams_and_microbatches_vary(tmp_pa
     varied = {name for a in fields for name in a if any(a[name] != b.get(name) for b in fields)}
     assert found.exhausted
     assert varied == {"bucket_mib", "streams"} | (set() if split else {"microbatches"})
+
+
+def test_a_batch_that_suits_no_layout_is_blamed():
+    with pytest.raises(
+        InputError, match=r"batch of 8 does not suit 50 devices.* such as 50.* as 8"
+    ):
+        search(Problem(subject(), Cluster(H100), 50, {}), Budget(2))

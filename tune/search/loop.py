@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import optuna
 from optuna.trial import TrialState
 
-from piper.errors import InputError, PlanError
+from piper.errors import PlanError
 from piper.schedules.strategy import Strategy
 from tune.candidates import Candidate
 from tune.defaults import TRIALS
@@ -20,7 +20,7 @@ from tune.search.pool import TrialPool
 from tune.search.sampler import GuidedSampler
 from tune.search.study import Codec, interrupted, stored_strategy, tell
 from tune.search.trials import Bar, Trial, candidates_of
-from tune.space.diagnosis import valid_space
+from tune.space.diagnosis import nothing_compiles, valid_space
 from tune.space.problem import Problem
 
 # Trials that need no simulation are free, but not endlessly so.
@@ -135,4 +135,4 @@ def search(
     if trials and not refusals:
         first = trials[0].reason
         raise PlanError(f"No strategy passed the verifier. The first was {first}")
-    raise InputError(" ".join(["No strategy in the search space compiles.", *refusals[:1]]))
+    raise nothing_compiles(problem, "".join(refusals[:1]))

@@ -1,9 +1,10 @@
 """Saying why a search has no answer, or leaves some of the user's choices out."""
 
+import math
 from collections.abc import Iterator
 
-from piper.errors import InputError
-from piper.ir.mesh import DEGREES
+from piper.errors import InputError, several
+from piper.ir.mesh import AXES, DEGREES, divisors
 from sim.planning import compile_for_cluster
 from tune.space.decisions import strategy_space
 from tune.space.points import Space
@@ -29,12 +30,27 @@ def _explain_empty(problem: Problem, space: Space) -> InputError:
         strategy = Staging(problem).strategy(point, None)
         compile_for_cluster(problem.subject, strategy, problem.untimed_cluster, quick=True)
     except InputError as error:
-        return InputError(f"No strategy in the search space compiles. {error}")
+        return nothing_compiles(problem, str(error))
     if name == "schedule":
         return InputError(
             "interleaved_1f1b needs virtual_stages of 2 or more. Raise it, or take 1f1b."
         )
     return InputError(f"No value of {name} agrees with the other fields. Leave some of them out.")
+
+
+def nothing_compiles(problem: Problem, reason: str) -> InputError:
+    """The compiler's `reason`, unless it is the batch that left only degrees that nobody chose."""
+    devices, batch = problem.devices, problem.global_batch
+    if batch % devices == 0 or problem.given.keys() & {*AXES, "directives"}:
+        return InputError(f"No strategy in the search space compiles. {reason}".strip())
+    replicas = math.gcd(batch, devices)
+    fewer = max(count for count in divisors(batch) if count <= devices)
+    return InputError(
+        f"The global batch of {batch} does not suit {devices} devices. It divides among at most "
+        f"{several(replicas, 'replica')} of them, and the model cannot be spread over "
+        f"{devices // replicas} devices each. Make global_batch a multiple of devices, such as "
+        f"{max(1, round(batch / devices)) * devices}, or devices a divisor of it, such as {fewer}."
+    )
 
 
 def unusable_choices(problem: Problem) -> Iterator[str]:

@@ -2,9 +2,10 @@
 
 import contextlib
 import inspect
+import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +14,11 @@ from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from piper.capture.annotate import enter_scope, leave_scope, marking
-from piper.capture.failures import check_types, explained
+from piper.capture.failures import check_types, explained, refuse_rounded_angles
 from piper.capture.tracing.tagging import tagged
 from piper.errors import InputError
 
 Forward = Callable[[dict[str, torch.Tensor]], Any]
-_BUFFERS = "buffers"
 
 
 @dataclass(frozen=True)
@@ -47,16 +47,33 @@ def trace(
 ) -> Trace:
     """Trace `forward`, which calls `model`. The model is left as it was.
 
-    Under a `compute_dtype`, inputs and buffers keep their precision where the model runs that way:
+    Under a `compute_dtype`, each input and buffer keeps its precision if the model runs that way:
     a target or a table of angles would suffer from rounding.
     """
+
+    def traced(cast: Collection[str]) -> Trace:
+        return _trace(model, forward, inputs, broadcast, _Fakes(compute_dtype, cast))
+
     floats = [name for name, tensor in inputs.items() if tensor.is_floating_point()]
-    attempts = [(), *((name,) for name in floats), tuple(floats), (*floats, _BUFFERS)]
-    *earlier, last = dict.fromkeys(attempts) if compute_dtype else [()]
-    for cast in earlier:
+    buffers = [_role(name) for name, b in model.named_buffers() if b.is_floating_point()]
+    cast = [*dict.fromkeys([*buffers, *floats])] if compute_dtype else []
+    for usual in dict.fromkeys([(), (*floats[:1],)]) if cast else ():
         with contextlib.suppress(InputError):
-            return _trace(model, forward, inputs, broadcast, _Fakes(compute_dtype, cast))
-    return _trace(model, forward, inputs, broadcast, _Fakes(compute_dtype, last))
+            return traced(usual)
+    found = traced(cast)
+    for spared in [*cast] if cast[1:] else ():
+        with contextlib.suppress(InputError):
+            found = traced([name for name in cast if name != spared])
+            cast.remove(spared)
+    for node, (kind, name) in found.sources.items():
+        if kind == "buffer" and _role(name) in cast:
+            refuse_rounded_angles(node, name, found.sources)
+    return found
+
+
+def _role(buffer: str) -> str:
+    """The same buffer of every layer is cast alike, since each choice costs a trace."""
+    return "buffer " + re.sub(r"(?<![^.])\d+(?![^.])", "*", buffer)
 
 
 def _trace(
@@ -132,7 +149,7 @@ def _loss_of(output: Any) -> Any:
 class _Fakes:
     """Fake CPU stand-ins. Tracing on the meta device would bake that device into the graph."""
 
-    def __init__(self, compute_dtype: torch.dtype | None, cast: tuple[str, ...]) -> None:
+    def __init__(self, compute_dtype: torch.dtype | None, cast: Collection[str]) -> None:
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
         self._dtype, self._cast = compute_dtype, cast
         self._names: dict[int, tuple[str, str]] = {}
@@ -162,7 +179,9 @@ class _Fakes:
             stand_ins[id(parameter)] = nn.Parameter(fake, parameter.requires_grad)
             self._names[id(parameter)] = ("parameter", name)
         for name, buffer in model.named_buffers():
-            stand_ins[id(buffer)] = self._like(buffer, tuple(buffer.shape), _BUFFERS in self._cast)
+            stand_ins[id(buffer)] = self._like(
+                buffer, tuple(buffer.shape), _role(name) in self._cast
+            )
             self._names[id(buffer)] = ("buffer", name)
         self._names.update({id(fake): self._names[real] for real, fake in stand_ins.items()})
         tables: list[dict[str, Any]] = [

@@ -48,6 +48,8 @@ def _refuse_unsupported(node: fx.Node) -> None:
         fix = "Write it with PyTorch's ops, using detach() to shape the gradient."
     elif isinstance(node.target, torch._ops.HigherOrderOperator):
         what, fix = f"the higher-order op {target}", "Write it with plain tensor ops."
+    elif "_vmap_increment_nesting" in target or "_grad_increment_nesting" in target:
+        what, fix = "a transform such as torch.vmap", "Write it with plain tensor ops."
     elif target == "register_hook" or "register_hook" in getattr(node.target, "__name__", ""):
         what, fix = "a gradient hook", "Remove it: workers do not run the model's Python."
     elif node.op != "output" and _depends_on_data(example(node)):

@@ -5,15 +5,16 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from piper.cli.running import reporting
 from piper.cli.running.metrics import Metrics
 from piper.cli.running.resuming import Checkpoints
+from piper.cli.running.saving import Saver
 from piper.cli.running.stopping import Stop
-from piper.errors import InputError
+from piper.errors import RunError, WorkerError
 from piper.inputs.text import shown
 from piper.job import Job
 from piper.job.data import JobData
@@ -30,6 +31,7 @@ _MEMORY_STEP, _TIMELINE_STEP, _KERNELS_STEP = 2, 3, 4
 _CALL_SECONDS = 0.5
 _MOST_STEPS_A_CALL = 32
 _SKIPS_TO_ANNOUNCE = 10
+_MOST_SKIPS_IN_A_ROW = 20
 
 
 @dataclass
@@ -53,31 +55,87 @@ class Loop:
     timed: StepResult | None = None
     profiled: reporting.Profiled = field(default_factory=list)
     _skips: int = 0
+    _last_finite: int = 0
     # What each of the last few steps took with its reading, which a step's own time leaves out.
     _wall_seconds: float = math.inf
 
-    def run(self, training: Training, stop: Stop) -> None:
-        """Go on from the latest checkpoint, to the last step or until a signal comes."""
+    @contextlib.contextmanager
+    def run(self, training: Training, stop: Stop) -> Iterator[None]:
+        """Go on from the latest checkpoint, to the last step or until a signal comes.
+
+        If that fails, or the block that then writes the results, what was trained is saved.
+        """
         position = self.checkpoints.restore(training)
         self._rewind(first := training.steps)
         feeder = Feeder(training, self.data.data, self.data.whole, position)
         if feeder.could_share and not feeder.by_workers:
             note("The driver reads the data, as some worker finds none, or other samples.")
-        with progress("Training", self.job.train.steps) as task:
-            try:
-                while training.steps < self.job.train.steps and stop.signal is None:
+        train = self.job.train
+        with contextlib.closing(Saver(train, self.checkpoints, training, feeder)) as saver:
+            with (
+                self._saving_on_failure(training, saver),
+                progress("Training", train.steps) as task,
+            ):
+                while not (diverged := self._has_diverged(training)):
+                    if training.steps >= train.steps or stop.signal is not None:
+                        break
                     self._take_steps(training, feeder, first, task)
-                    self._between_steps(training, feeder, stop)
-            except InputError:
-                self._save_and_say(training, feeder)
-                raise
-        if training.steps < self.job.train.steps:
-            self._save_and_say(training, feeder)
-            stop.leave()
+                    self._between_steps(training, saver, first, stop)
+            if diverged:
+                raise self._divergence(training, saver)
+            if training.steps < train.steps:
+                self._save_and_say(training, saver)
+                stop.leave()
+            try:
+                if saver.has_saves:
+                    saver.save_now(self._last_finite)
+            finally:  # the weights alone may fit where a checkpoint does not
+                if training.pool.alive:
+                    with self._saving_on_failure(training, saver):
+                        yield
+
+    @contextlib.contextmanager
+    def _saving_on_failure(self, training: Training, saver: Saver) -> Iterator[None]:
+        try:
+            yield
+        except Exception as failure:
+            if training.pool.alive and not isinstance(failure, WorkerError):
+                try:
+                    self._save_and_say(training, saver)
+                except RunError as error:
+                    note(f"Step {training.steps} could not be saved. {error}")
+            raise
+
+    def _has_diverged(self, training: Training) -> bool:
+        train, streak = self.job.train, training.steps - self._last_finite
+        ends_so = training.steps == train.steps and 0 < len(self.results) <= 2 * streak
+        return streak > self._most_skips or (ends_so and train.max_skipped_steps is None)
+
+    def _divergence(self, training: Training, saver: Saver) -> RunError:
+        message = (
+            f"No gradient has been finite from step {self._last_finite + 1} to {training.steps}, "
+            "so the run has stopped, and has exported nothing. Lower lr, set clip_norm or "
+            "warmup_steps, or look for bad samples. To pass over them, raise max_skipped_steps."
+        )
+        try:
+            if aside := saver.set_aside(self._last_finite):
+                message += f"\nThe present state is in {shown(aside)}, for --resume."
+        except RunError as error:
+            message += f"\n{error}"
+        if latest := self.checkpoints.latest:
+            message += f"\nThe same command goes on from {shown(latest)}."
+        return RunError(message)
+
+    @property
+    def _most_skips(self) -> int:
+        given = self.job.train.max_skipped_steps
+        return _MOST_SKIPS_IN_A_ROW if given is None else given
 
     def _rewind(self, step: int) -> None:
         self.results = {n: result for n, result in self.results.items() if n <= step}
         self.evaluations = {n: loss for n, loss in self.evaluations.items() if n <= step}
+        finite = (n for n, result in self.results.items() if not result.skipped)
+        self._last_finite = max(finite, default=min(self.results, default=step + 1) - 1)
         self.metrics.rewind(step)
 
     def _take_steps(self, training: Training, feeder: Feeder, first: int, task: Progress) -> None:
@@ -90,6 +148,7 @@ class Loop:
         pace = 1 if done < first + _KERNELS_STEP else self._pace()
         periods = filter(None, (train.checkpoint_every, train.eval_every))
         count = min(pace, train.steps - done, *(period - done % period for period in periods))
+        count = min(count, self._last_finite + self._most_skips + 1 - done)
         timed = self.timeline and self.timed is None and is_step(_TIMELINE_STEP)
         profiled = self.kernels and not self.profiled and is_step(_KERNELS_STEP)
         orders = [
@@ -112,6 +171,8 @@ class Loop:
                     self.warm_seconds.append(result.seconds)
                 if result.skipped:
                     self._announce_skip(number)
+                else:
+                    self._last_finite = number
                 records.append(self._record(training, number, result))
         self._wall_seconds = (time.perf_counter() - start) / count
         shown_now = records[-1] | self._rates(training, self._wall_seconds)
@@ -146,16 +207,14 @@ class Loop:
         }
         return {k: None if n is None or not seconds else n / seconds for k, n in amounts.items()}
 
-    def _between_steps(self, training: Training, feeder: Feeder, stop: Stop) -> None:
+    def _between_steps(self, training: Training, saver: Saver, first: int, stop: Stop) -> None:
         train, step = self.job.train, training.steps
-
-        def is_due(period: int | None) -> bool:
-            return step == train.steps or bool(period and step % period == 0)
-
-        if self.validation and is_due(train.eval_every):
+        is_due = step == train.steps or bool(train.eval_every and step % train.eval_every == 0)
+        if self.validation and is_due:
             self._evaluate(training, *self.validation, stop)
-        if self.checkpoints.in_use and is_due(train.checkpoint_every):
-            self.checkpoints.save(training, feeder.position)
+        if step < train.steps:
+            # A save in the background would disturb the steps that are measured.
+            saver.after_steps(self._last_finite, wait=step < first + _KERNELS_STEP)
 
     def _evaluate(self, training: Training, plans: Evaluation, data: JobData, stop: Stop) -> None:
         total = targets = 0.0
@@ -168,8 +227,8 @@ class Loop:
         self.metrics.add([{"step": training.steps, "eval_loss": loss}])
         note(f"Evaluation after step {training.steps}: loss {loss:.4f}")
 
-    def _save_and_say(self, training: Training, feeder: Feeder) -> None:
-        if saved := self.checkpoints.save(training, feeder.position):
+    def _save_and_say(self, training: Training, saver: Saver) -> None:
+        if saved := saver.save_now(self._last_finite):
             note(f"Saved step {training.steps} to {shown(saved)}. Run again to go on.")
         elif training.steps:
             note("Nothing was saved, as the run has no --out.")

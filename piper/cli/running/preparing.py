@@ -82,6 +82,8 @@ def prepare(
     checkpoints = Checkpoints(job, data, pretrained, series, options.resume)
     if subject.model is not blank.model:
         program = job.compile(subject, strategy)
+    if not checkpoints.resumes:
+        note(f"The model begins with {job.source.origin(pretrained)}.")
     _forewarn(job, out, checkpoints)
     if out is not None:
         results.keep_others(out, "run")
@@ -115,7 +117,7 @@ def _on_this_machine(job: Job, options: RunOptions, devices: int, key: str) -> t
 
 
 def _claim_folders(job: Job, options: RunOptions, held: contextlib.ExitStack) -> Path | None:
-    series, folders = checkpoint_folder(job, options.out), set()
+    series, folders, train = checkpoint_folder(job, options.out), set(), job.train
     if out := options.out:
         if out.resolve() in _model_folders(job):
             raise InputError(f"{out} holds the model's own files. Give --out another folder.")
@@ -128,7 +130,7 @@ def _claim_folders(job: Job, options: RunOptions, held: contextlib.ExitStack) ->
                     "folder, or move the file away."
                 )
         folders.add(out.resolve())
-    if series and (job.train.checkpoint_dir or job.train.checkpoint_every):
+    if series and (train.checkpoint_dir or train.checkpoint_every or train.checkpoint_minutes):
         with job.places.blame("train.checkpoint_dir"):
             prepare_folder(series)
         folders.add(series.resolve())

@@ -1,4 +1,4 @@
-"""Which checkpoint a run goes on from, and where it saves the next."""
+"""Which checkpoint a run goes on from, and what its own note of it."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from piper.job.data import JobData
 from piper.progress import note
 from piper.training.storage.blocks import DamagedError
 from piper.training.storage.checkpoint import latest_in
-from piper.training.storage.folders import checkpoints_in, is_checkpoint, step_folder
+from piper.training.storage.folders import checkpoints_in, is_checkpoint
 from piper.training.storage.manifest import read_manifest
 from piper.training.storage.pretrained import Found, fingerprint
 from piper.training.training import Training
@@ -25,9 +25,10 @@ _NOTES_KEY = "piper-run"
 def checkpoint_folder(job: Job, out: Path | None) -> Path | None:
     if job.train.checkpoint_dir:
         return Path(job.train.checkpoint_dir)
-    if out is None and job.train.checkpoint_every:
-        message = "checkpoints need a folder. Give --out, or set checkpoint_dir under [train]."
-        raise job.places.error("train.checkpoint_every", message)
+    for key in ("checkpoint_every", "checkpoint_minutes"):
+        if out is None and getattr(job.train, key):
+            message = "checkpoints need a folder. Give --out, or set checkpoint_dir under [train]."
+            raise job.places.error(f"train.{key}", message)
     return out and out.absolute() / _FOLDER
 
 
@@ -49,7 +50,7 @@ class Checkpoints:
             "seed": job.train.seed,
         }
         self._origin = resume and str(resume.resolve())
-        self._saved_step: int | None = None
+        self.saved_step: int | None = None
         self._found = checkpoints_in(folder) if folder else []
         latest, notes = _latest_intact(self._found)
         other = [key for key, value in self._identity.items() if notes.get(key) != value]
@@ -75,7 +76,11 @@ class Checkpoints:
     @property
     def in_use(self) -> bool:
         """Whether the run has checkpoints, or will have."""
-        return self.resumes or bool(self._train.checkpoint_every)
+        return self.resumes or bool(self._train.checkpoint_every or self._train.checkpoint_minutes)
+
+    @property
+    def latest(self) -> Path | None:
+        return next(filter(is_checkpoint, self._found), None)
 
     def restore(self, training: Training) -> int:
         """Load the latest that is intact, if there are any. Return the position in the data."""
@@ -88,22 +93,18 @@ class Checkpoints:
                     raise
                 note(f"warning: {error}")
                 continue
-            self._saved_step = training.steps if folder.parent == self.folder else None
+            self.saved_step = training.steps if folder.parent == self.folder else None
             note(f"Resuming after step {training.steps}, from {shown(folder)}.")
             return self._position(notes, training.steps * training.program.global_batch)
         return 0
 
-    def save(self, training: Training, position: int) -> Path | None:
-        """Return the checkpoint of this step, or None if the run has no folder for one."""
-        if self.folder is None or not training.steps:
-            return None
-        if training.steps != self._saved_step:
-            place = {"position": position, "first": self._first_sample, "origin": self._origin}
-            notes = {_NOTES_KEY: self._identity | place}
-            saved = training.save(self.folder, keep=self._train.keep_checkpoints, notes=notes)
-            self._found = [saved, *(f for f in self._found if f != saved and is_checkpoint(f))]
-            self._saved_step = training.steps
-        return step_folder(self.folder, training.steps)
+    def notes(self, position: int) -> dict[str, Any]:
+        place = {"position": position, "first": self._first_sample, "origin": self._origin}
+        return {_NOTES_KEY: self._identity | place}
+
+    def add(self, saved: Path, step: int) -> None:
+        self._found = [saved, *(f for f in self._found if f != saved and is_checkpoint(f))]
+        self.saved_step = step
 
     def _position(self, notes: dict[str, Any], default: int) -> int:
         if not notes:

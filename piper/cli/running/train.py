@@ -14,7 +14,7 @@ from piper.cluster import start_workers
 from piper.errors import InputError, OutOfMemoryError, RunError, WorkerError, several
 from piper.files import json_text, write_text, writing
 from piper.job import Job
-from piper.job.models.hub import HubSource, load_tokenizer
+from piper.job.models.hub import load_tokenizer
 from piper.job.tables import BYTES
 from piper.progress import note, progress
 from piper.report.results import RESULT_FILE, drop_report
@@ -79,8 +79,7 @@ def _trained(
     run: Prepared, training: Training, strategy: Strategy, options: RunOptions, restarts: int
 ) -> output.Report:
     job, loop, pool, out = run.job, run.loop, training.pool, options.out
-    with stoppable() as stop:
-        loop.run(training, stop)
+    with stoppable() as stop, loop.run(training, stop):
         result = {
             **loop.measured(training),
             "restarts": restarts,
@@ -115,7 +114,7 @@ def _trained(
 def _write(job: Job, training: Training, result: dict[str, Any], out: Path) -> None:
     with progress("Writing the weights"):
         training.export(out)
-        if isinstance(job.source, HubSource) and job.tokenizer != BYTES:
+        if job.source.tokenizer and job.tokenizer != BYTES:
             # A job without text need not have one.
             with contextlib.suppress(InputError), writing(f"the tokenizer to {out}"):
                 load_tokenizer(job.tokenizer).save_pretrained(out)

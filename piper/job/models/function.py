@@ -10,13 +10,16 @@ import torch
 from torch import nn
 
 from piper.capture.batch import Batch, BatchForm, input_name, named
+from piper.capture.huggingface import pretrained_modules
 from piper.capture.subject import Subject
 from piper.errors import InputError
 from piper.inputs.user_code import UserFunction
+from piper.job.data_inputs import with_inputs_of_data
 from piper.job.keys import unknown_key
 from piper.job.models.source import Source
 from piper.job.spec import JobSpec
 from piper.job.tables import ModelTable
+from piper.training.storage.pretrained import Found
 
 _TOKEN_INPUTS = ("input_ids", "tokens")
 
@@ -34,9 +37,12 @@ class FunctionSource(Source):
             np.random.seed(job.train.seed % 2**32)
             self._module, batch = self._call()
         with job.places.blame("model.name"):
-            self._batch = self._global(batch)
-        if job.dtype:
-            self._module.to(self.weight_dtype)
+            batch = self._global(batch)
+            if job.dtype:
+                self._module.to(self.weight_dtype)
+            self._batch = with_inputs_of_data(job, self._module, batch)
+        for inner in pretrained_modules(self._module)[:1]:
+            self.tokenizer = inner.name_or_path or None
         self.seq_len = self._tokens_per_sample()
         self._subject: Subject | None = None
 
@@ -46,6 +52,11 @@ class FunctionSource(Source):
 
     def recaptured(self, subject: Subject) -> Subject:
         return self.captured(subject.module, self._batch)
+
+    def origin(self, found: Found) -> str:
+        if found or all(weight.is_meta for weight in self._module.parameters()):
+            return super().origin(found)
+        return f"the weights that {self._function} gives it"
 
     def example(self) -> Batch:
         return self._batch

@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import json
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,22 @@ from torch import nn
 
 from piper.capture.subject import Subject
 from piper.errors import InputError, suggest
-from piper.inputs.text import shown
+from piper.inputs.text import read_text, shown
 from piper.job.keys import unknown_key
 from piper.job.models.source import LanguageSource
 from piper.job.spec import JobSpec
 from piper.job.tables import ModelTable
 from piper.models import PRESETS
+from piper.models.config import MAX_LAYERS
 from piper.releases import check_transformers
-from piper.training.storage.pretrained import INDEX_FILE, WEIGHTS_FILE, Found
+from piper.training.storage.pretrained import INDEX_FILE, WEIGHTS_FILE, Found, report_unmatched
 
 _DEFAULT_SEQ_LEN = 1024
-_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+_SAFETENSORS = ("*.safetensors", INDEX_FILE)
+_WEIGHT_FILES = (*_SAFETENSORS, "pytorch_model*.bin", "pytorch_model.bin.index.json")
+_OTHER_WEIGHTS = ("*.gguf", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.onnx", "*model*.bin",
+                  "*.safetensors.*")  # fmt: skip
+_CONFIG_FILE, _CONFIG_MIB = "config.json", 64
 
 
 class HubSource(LanguageSource):
@@ -32,8 +38,11 @@ class HubSource(LanguageSource):
         name = job.model.name
         with job.places.blame("model.name"):
             self.config = _config(name)
-        self._apply_shape()
+        self._change(self.config, job.model.shape, "model")
         text = self.config.get_text_config()
+        if isinstance(layers := getattr(text, "num_hidden_layers", 0), int) and layers > MAX_LAYERS:
+            message = f"the model has {layers:,} layers, and Piper takes at most {MAX_LAYERS:,}."
+            raise job.places.error("model.num_hidden_layers", f"{message} Lower num_hidden_layers.")
         self.seq_len, self.vocab = self._seq_len(text), text.vocab_size
         self.tokenizer = str(Path(name).parent) if _is_file(name) else name
         settings = self.config.to_json_string(use_diff=False)
@@ -41,13 +50,18 @@ class HubSource(LanguageSource):
 
     def build(self, real_weights: bool) -> nn.Module:
         models, config = _transformers().AutoModelForCausalLM, copy.deepcopy(self.config)
-        options = {"dtype": self.weight_dtype, "trust_remote_code": False}
+        options: dict[str, Any] = {"dtype": self.weight_dtype, "trust_remote_code": False}
         weights = self._weights() if real_weights else None
         with self.job.places.blame("model.name"), _explained(f"cannot load {self.job.name}"):
             if weights is None:
                 return models.from_config(config, **options)
             with _without_bars():
-                return models.from_pretrained(weights, config=config, **options)
+                options |= {"config": config, "output_loading_info": True}
+                model, report = models.from_pretrained(weights, **options)
+            if missing := sorted(report["missing_keys"] & dict(model.named_parameters()).keys()):
+                raise InputError(f"{weights} has no {missing[0]}. Name weights that are whole.")
+        report_unmatched(weights, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+        return model
 
     def starting_point(self, blank: Subject | None = None) -> tuple[Subject, Found]:
         subject, found = super().starting_point(blank)
@@ -65,7 +79,7 @@ class HubSource(LanguageSource):
             return super().weight_files()
         with self.job.places.blame("model.name"), _explained(f"cannot load {self.job.name}"):
             folder = Path(name) if Path(name).is_absolute() else _downloaded(name)
-        return folder if folder and any(folder.glob("*.safetensors")) else None
+        return folder if folder and _first_in(folder, _SAFETENSORS) else None
 
     def is_built_whole(self, subject: Subject) -> bool:
         """Weights in any other form are left to `from_pretrained`."""
@@ -76,16 +90,40 @@ class HubSource(LanguageSource):
         if not path.is_absolute():
             return self.job.model.name
         folder = path.parent if path.name == "config.json" else path
-        found = folder.is_dir() and any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
-        return str(folder) if found else None
+        if _first_in(folder, _WEIGHT_FILES):
+            return str(folder)
+        if not self.job.model.weights and (other := _first_in(folder, _OTHER_WEIGHTS)):
+            raise self.job.places.error(
+                "model.name",
+                f"{shown(other)} looks like weights, in a form that Piper does not read. Convert "
+                f"them to safetensors. For fresh weights, copy {_CONFIG_FILE} to another folder.",
+            )
+        return None
 
-    def _apply_shape(self) -> None:
-        known = {*self.config.to_dict(), *self.config.attribute_map, *ModelTable.model_fields}
-        for key, value in self.job.model.shape.items():
+    def origin(self, found: Found) -> str:
+        if not found and (weights := self._weights()):
+            return f"the weights of {shown(Path(weights))}"
+        return super().origin(found)
+
+    def _change(self, config: Any, changes: Mapping[str, Any], table: str) -> None:
+        """A table changes only those keys of an inner configuration that it names."""
+        known, places = {*config.to_dict(), *config.attribute_map}, self.job.places
+        for key, value in changes.items():
             if key not in known:
-                raise unknown_key(self.job.places, "model", key, known)
-            with self.job.places.blame(f"model.{key}"), _explained(f"{key} cannot be {value!r}"):
-                setattr(self.config, key, value)
+                if key in config.get_text_config().to_dict():
+                    message = f"this model has {key} under text_config."
+                    fix = f"Write text_config = {{ {key} = ... }}."
+                    raise places.error(f"{table}.{key}", f"{message} {fix}")
+                own = ModelTable.model_fields if table == "model" else ()
+                raise unknown_key(places, table, key, {*known, *own})
+            if isinstance(inner := getattr(config, key, None), _transformers().PreTrainedConfig):
+                if not isinstance(value, dict):
+                    message = f"{key} is a table. Write {key} = {{ key = value }}."
+                    raise places.error(f"{table}.{key}", message)
+                self._change(inner, value, f"{table}.{key}")
+            else:
+                with places.blame(f"{table}.{key}"), _explained(f"{key} cannot be {value!r}"):
+                    setattr(config, key, value)
 
     def _seq_len(self, config: Any) -> int:
         positions = getattr(config, "max_position_embeddings", None)
@@ -94,6 +132,10 @@ class HubSource(LanguageSource):
             message = f"seq_len = {seq_len}, but the model has {positions} positions. Lower it."
             raise self.job.places.error("model.seq_len", message)
         return seq_len
+
+
+def _first_in(folder: Path, patterns: Iterable[str]) -> Path | None:
+    return next((path for pattern in patterns for path in sorted(folder.glob(pattern))), None)
 
 
 def _downloaded(name: str) -> Path | None:
@@ -115,7 +157,11 @@ def _downloaded(name: str) -> Path | None:
 def load_tokenizer(name: str) -> Any:
     fix = 'Set tokenizer under [train] to a Hugging Face id or folder, or to "bytes".'
     with _explained(f"cannot load a tokenizer from {shown(Path(name))}", fix):
-        tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        options: dict[str, Any] = {"trust_remote_code": False}
+        if _is_file(str(file := Path(name, _CONFIG_FILE))):
+            with contextlib.suppress(ValueError):  # a model that the library does not know
+                options["config"] = _config_in(file)
+        tokenizer = _transformers().AutoTokenizer.from_pretrained(name, **options)
     # For a folder with a configuration alone, transformers makes up a tokenizer with no words.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise InputError(f"{shown(Path(name))} has no tokenizer. {fix}")
@@ -134,12 +180,29 @@ def _config(name: str) -> Any:
     transformers = _transformers(f"{failure} without transformers. {fix}\n")
     check_transformers()
     with _explained(failure, fix):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if path.is_absolute():
+            config = _config_in(path if _is_file(name) else path / _CONFIG_FILE)
+        else:
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(
             f"{shown(path)} is a {config.model_type} model, not a causal language model. "
             "Build it in a file.py:function."
         )
+    return config
+
+
+def _config_in(file: Path) -> Any:
+    """The library reads only plain UTF-8, so it gets a copy."""
+    text = read_text(file, "configuration", _CONFIG_MIB)
+    json.loads(text)  # its own message would name the copy
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, _CONFIG_FILE).write_text(text, encoding="utf-8")
+        try:
+            config = _transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except ValueError as error:
+            raise ValueError(str(error).replace(folder, str(file.parent))) from None
+    config.name_or_path = str(file.parent)
     return config
 
 

@@ -10,6 +10,8 @@ from torch import nn
 
 from piper.capture.batch import Batch
 from piper.capture.subject import Subject, capture_subject
+from piper.inputs.text import shown
+from piper.job.data_inputs import with_inputs_of_data
 from piper.job.spec import JobSpec
 from piper.job.tables import BYTES
 from piper.training.storage.pretrained import Found, find_weights
@@ -52,6 +54,12 @@ class Source(abc.ABC):
             return self.subject(real_weights=True), {}
         return subject, {}
 
+    def origin(self, found: Found) -> str:
+        """What the model's weights are, in a few words."""
+        if found:
+            return f"the weights of {shown(Path(self.job.model.weights or self.job.model.name))}"
+        return f"fresh weights, drawn at random from seed {self.job.train.seed}"
+
     def weight_files(self) -> Path | None:
         return Path(self.job.model.weights) if self.job.model.weights else None
 
@@ -89,6 +97,7 @@ class LanguageSource(Source):
     seq_len: int
     vocab: int
     cache_key: str
+    _batch: Batch | None = None
 
     def __init__(self, job: JobSpec) -> None:
         super().__init__(job)
@@ -113,4 +122,6 @@ class LanguageSource(Source):
 
     def _on_tokens(self, module: nn.Module) -> Subject:
         tokens = torch.zeros(self.seq_len, dtype=torch.long).expand(self.job.global_batch or 1, -1)
-        return self.captured(module, {"input_ids": tokens, "labels": tokens}, self.cache_key)
+        batch = {"input_ids": tokens, "labels": tokens}
+        self._batch = self._batch or with_inputs_of_data(self.job, module, batch)
+        return self.captured(module, self._batch, self.cache_key)

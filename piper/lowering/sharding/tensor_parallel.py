@@ -93,7 +93,7 @@ class TensorParallel:
             if free and not {"EMBED", "HEAD"} & run.node.tags.keys() and _weight_matmuls(run.graph):
                 raise InputError(
                     f"{self.sharding.where}: {run.node.label} cannot be divided among "
-                    f"{self._ranks} devices: {divided}. Lower tp, or leave it out of the filter."
+                    f"{self._ranks} devices: {divided}. Change tp, or leave this module whole."
                 )
         for given in self._candidates(run, held):
             divided = divide(run.graph, given, self._ranks, frozenset(), True, self._routes_locally)

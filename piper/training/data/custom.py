@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,11 +18,12 @@ from piper.inputs.user_code import UserFunction
 from piper.training.data.order import Data, Epochs, mixed
 from piper.training.data.tokens import IDS, LABELS
 
+_MASK, _POSITIONS = input_name("attention_mask"), input_name("position_ids")
+
 
 def custom_data(function: UserFunction, form: BatchForm, seed: int, shuffle: bool) -> Data:
     made = _made(function, seed)
-    indexed = hasattr(made, "__len__") and hasattr(made, "__getitem__")
-    if indexed and not isinstance(made, torch.utils.data.IterableDataset | Mapping | str):
+    if indexed := _is_data_set(made):
         with function.blamed():
             size = len(made)
         if not size:
@@ -33,6 +35,18 @@ def custom_data(function: UserFunction, form: BatchForm, seed: int, shuffle: boo
             f"{function} must return a data set or an iterable, not a {type(made).__name__}."
         )
     return Stream(function, form, seed)
+
+
+def first_item(function: UserFunction, seed: int) -> Any:
+    with torch.random.fork_rng(devices=[]):
+        made = _made(function, seed)
+        with function.blamed():
+            return made[0] if _is_data_set(made) else next(iter(made), None)
+
+
+def _is_data_set(made: Any) -> bool:
+    indexed = hasattr(made, "__len__") and hasattr(made, "__getitem__")
+    return indexed and not isinstance(made, torch.utils.data.IterableDataset | Mapping | str)
 
 
 class DataSet:
@@ -171,7 +185,31 @@ def _rows(item: Any, form: BatchForm, where: str) -> Inputs:
     rows = {name: _tensor(given[name], name, form, where) for name in names}
     if len({len(tensor) for tensor in rows.values()}) > 1:
         raise InputError(f"The tensors in {where} differ in their number of samples.")
+    if IDS in rows:
+        _refuse_dropped({n: v for n, v in given.items() if n not in form.shapes}, rows, where)
+    for name in sorted(given.keys() - form.shapes.keys() - {LABELS, _MASK, _POSITIONS}):
+        message = f"The data's '{name.removeprefix('input ')}' is left out"
+        warnings.warn(f"{message}, as the model's batch has no such input.", stacklevel=1)
     return rows
+
+
+def _refuse_dropped(dropped: Mapping[str, Any], rows: Inputs, where: str) -> None:
+    """Only plain positions, and padding at the end that has no labels, change nothing."""
+    ids = rows[IDS]
+    for name in dropped.keys() & {_MASK, _POSITIONS}:
+        given = torch.as_tensor(dropped[name]).long()
+        if is_idle := given.numel() == ids.numel():
+            given = given.reshape(ids.shape)
+            if name == _POSITIONS:
+                is_idle = given.equal(torch.arange(ids.shape[1]).expand_as(ids))
+            else:
+                counted = rows.get(LABELS, ids) != -100
+                is_idle = not (counted & (given.cummin(1).values != 1)).any()
+        if not is_idle:
+            raise InputError(
+                f"In {where}, {name.removeprefix('input ')} matters, but the model's batch has "
+                "none. Use a model that takes it, and give it in every sample of data."
+            )
 
 
 def _is_pair(item: Any) -> bool:

@@ -1,26 +1,23 @@
-"""Read text and JSON Lines files of any size, as editors on any system save them."""
+"""Read text, JSON Lines and CSV files of any size, as editors on any system save them."""
 
 import contextlib
-import gzip
+import csv
+import itertools
 import json
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from piper.errors import InputError, suggest
 from piper.inputs.text import as_text, check_readable, shown
+from piper.training.data.kinds import DELIMITERS, opened
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_LONGEST_CELL = 2**28
 _PIECE_CHARACTERS = 2**18
 _BLANK_LINES = re.compile(r"\s*\n")
 # The end of the last word that a space and another word follow. No tokenizer joins across that.
 _LAST_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
-
-
-def is_json_lines(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES)
 
 
 def text_pieces(path: Path) -> Iterator[str]:
@@ -28,7 +25,7 @@ def text_pieces(path: Path) -> Iterator[str]:
     held, line, started = "", 1, False
     with _opened(path) as file:
         while more := file.read(_PIECE_CHARACTERS):
-            _check_readable(more, path, line)
+            _readable(more, path, line)
             held, line = held + more, line + more.count("\n")
             if not started and (blank := _BLANK_LINES.match(held)):
                 held = held[blank.end() :]
@@ -52,7 +49,7 @@ def records(path: Path, key: str) -> Iterator[str]:
     """The text under `key` in each line. Blank lines and empty texts are passed over."""
     with _opened(path) as file:
         for number, line in enumerate(file, start=1):
-            _check_readable(line, path, number)
+            _readable(line, path, number)
             # Files that were joined keep their byte order marks.
             if line := line.lstrip("\ufeff").strip():
                 try:
@@ -61,6 +58,36 @@ def records(path: Path, key: str) -> Iterator[str]:
                     raise InputError(f"{shown(path)}, line {number}: {error}") from None
                 if text:
                     yield text
+
+
+def cells(path: Path, key: str) -> Iterator[str]:
+    """The texts in the column that the first row calls `key`. Empty ones are passed over."""
+    csv.field_size_limit(_LONGEST_CELL)
+    with _opened(path) as file:
+        lines = itertools.dropwhile(lambda each: each[1].isspace(), enumerate(file, start=1))
+        first, header = next(lines, (1, ""))
+        splits = (
+            (d, [n.strip() for n in next(csv.reader([header], delimiter=d), [])])
+            for d in DELIMITERS
+        )
+        delimiter, names = max(splits, key=lambda split: (key in split[1], len(split[1])))
+        if names.count(key) != 1:
+            fault = "has no column" if key not in names else "has more than one column"
+            fix = f"Set text_key under [train]. {suggest(key, [name[:40] for name in names])}"
+            raise InputError(f"{shown(path)}, line {first}: the header {fault} '{key}'. {fix}")
+        readable = (_readable(line, path, number) for number, line in lines)
+        rows = csv.reader(readable, delimiter=delimiter, strict=True)
+        try:
+            # Files that were joined repeat their header.
+            for row in (row for row in rows if any(map(str.strip, row)) and row != names):
+                if len(row) != len(names):
+                    raise csv.Error(f"it has {len(row)} cells, and the header {len(names)}")
+                yield from filter(None, [row[names.index(key)]])
+        except csv.Error as error:
+            raise InputError(
+                f"{shown(path)}, line {first + rows.line_num}: {error}. Put each text in double "
+                "quotes, and double those inside it."
+            ) from None
 
 
 def _text_of(line: str, key: str) -> str:
@@ -85,17 +112,11 @@ def _text_of(line: str, key: str) -> str:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
-    try:
-        raw: Any
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as raw:
-            yield as_text(raw)
-    except UnicodeError:
-        raise InputError(f"{shown(path)}: the data file is not text. Save it as UTF-8.") from None
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{shown(path)}: cannot read the data file: {cause}.") from None
+    with opened(path) as raw:
+        yield as_text(raw)
 
 
-def _check_readable(text: str, path: Path, first_line: int) -> None:
+def _readable(text: str, path: Path, first_line: int) -> str:
     advice = ", or give a file of tokens the suffix .bin or .npy"
     check_readable(text, path, "data file", first_line, advice)
+    return text

@@ -12,10 +12,11 @@ import numpy as np
 from piper.capture.cache import cache_folder
 from piper.errors import InputError
 from piper.files import replacing
-from piper.training.data.documents import is_json_lines, records, text_pieces
+from piper.training.data.documents import cells, records, text_pieces
+from piper.training.data.kinds import kind_of
 from piper.training.data.tokens import Array, TokenFile, token_file
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 # The tokens of files up to this size stay in memory, and are sent to the workers.
 _MOST_BYTES_IN_MEMORY = 2**22
 _BATCH_CHARACTERS = 2**22
@@ -62,14 +63,14 @@ def tokenized(
     path = cache_folder().absolute() / "tokens" / f"v{_FORMAT_VERSION}-{key.hexdigest()[:32]}.bin"
     if not path.exists():
         _write(runs, path)
-    return token_file(path, dtype.name, vocab)
+    return token_file(path, "bare", dtype.name, vocab)
 
 
 def _runs(paths: Sequence[Path], tokenizer: Tokenizer, text_key: str) -> Iterator[Iterable[int]]:
     end = [tokenizer.separator]
     for path in paths:
-        if is_json_lines(path):
-            for texts in _batched(records(path, text_key)):
+        if read := {"json": records, "table": cells}.get(kind_of(path)):
+            for texts in _batched(read(path, text_key)):
                 encoded = (list(tokens) for tokens in tokenizer.encode(texts, True))
                 yield itertools.chain(*(t if t[-1:] == end else t + end for t in encoded))
         else:

@@ -16,11 +16,12 @@ import torch
 from piper.capture.batch import Inputs, input_name
 from piper.errors import InputError
 from piper.inputs.text import shown
+from piper.training.data.kinds import LLMC_TYPES, Kind, reads_as_text
 from piper.training.data.order import mixed
 
-TOKEN_SUFFIXES = (".bin", ".npy")
 IDS, LABELS = input_name("input_ids"), input_name("labels")
 
+_LLMC_HEADER_BYTES = 1024
 _GLIMPSE = 4096
 # The identity covers this many glimpses in all, which is the whole of a small data set.
 _GLIMPSES = 1024
@@ -39,19 +40,25 @@ class TokenFile(NamedTuple):
     ends: int = 0
 
 
-def token_file(path: Path, dtype: str | None, vocab: int | None) -> TokenFile:
-    """A .npy file says what it holds. Any other is bare little-endian numbers."""
-    file = _located(path, dtype, vocab)
+def token_file(path: Path, kind: Kind, dtype: str | None, vocab: int | None) -> TokenFile:
+    """A header says what a file holds. Without one, it is little-endian numbers of `dtype`."""
+    try:
+        if kind == "bare":
+            file = _bare_file(path, dtype, vocab)
+        else:
+            file = (_numpy_file if kind == "numpy" else _llmc_file)(path, path.stat().st_mtime_ns)
+    except OSError as error:
+        raise InputError(f"{shown(path)}: cannot read the data file: {error.strerror}.") from None
     return file._replace(ends=_ends(_mapped(file)))
 
 
-def _located(path: Path, dtype: str | None, vocab: int | None) -> TokenFile:
-    try:
-        status = path.stat()
-        if path.suffix.lower() == ".npy":
-            return _numpy_file(path, status.st_mtime_ns)
-    except OSError as error:
-        raise InputError(f"{shown(path)}: cannot read the data file: {error.strerror}.") from None
+def _bare_file(path: Path, dtype: str | None, vocab: int | None) -> TokenFile:
+    status = path.stat()
+    if dtype is None and reads_as_text(np.fromfile(path, np.uint8, _GLIMPSE).tobytes()):
+        raise InputError(
+            f"{shown(path)} holds text, not tokens. Give it the suffix .txt, or set token_dtype "
+            "under [train]."
+        )
     kind = np.dtype(dtype or ("uint16" if (vocab or 0) <= 2**16 else "uint32")).newbyteorder("<")
     length, left = divmod(status.st_size, kind.itemsize)
     file = TokenFile(path, 0, kind.str, length, status.st_mtime_ns)
@@ -63,6 +70,17 @@ def _located(path: Path, dtype: str | None, vocab: int | None) -> TokenFile:
             "[train] to the type that it was written in."
         )
     return file
+
+
+def _llmc_file(path: Path, modified_ns: int) -> TokenFile:
+    magic, _, length = (*np.fromfile(path, "<i4", 3).tolist(), 0, 0)[:3]
+    dtype = LLMC_TYPES[magic]
+    if path.stat().st_size != _LLMC_HEADER_BYTES + length * np.dtype(dtype).itemsize:
+        raise InputError(
+            f"{shown(path)} has llm.c's header, but not the {length:,} tokens that it counts. "
+            "Fetch or write it again."
+        )
+    return TokenFile(path, _LLMC_HEADER_BYTES, dtype, length, modified_ns)
 
 
 def _numpy_file(path: Path, modified_ns: int) -> TokenFile:

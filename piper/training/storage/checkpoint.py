@@ -1,8 +1,11 @@
 """The driver's side of a checkpoint."""
 
+import contextlib
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +28,61 @@ from piper.training.storage.weights import Weights
 _Tensors = dict[str, tuple[Sequence[int], Sequence[Written]]]
 
 
-def save_checkpoint(
-    weights: Weights, folder: Path, step: int, seed: int, notes: Mapping[str, Any]
-) -> None:
-    try:
-        notes = json.loads(json.dumps(dict(notes)))
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"A checkpoint's notes must be a dict that JSON can hold: {error}."
-        ) from None
-    with drafted(folder) as draft:
-        calls = [(draft.data_file(rank), names) for rank, names in enumerate(weights.owners)]
-        saved = [share for share in weights.on_workers(shares.save_share, calls) if share]
-        spare = (whole_box(name, tensor) for name, tensor in weights.spare_tensors())
+class Save:
+    """A checkpoint of the state as it is now. With `in_background`, steps may go on meanwhile.
+
+    It counts only once `is_done` has said so.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        folder: Path,
+        step: int,
+        seed: int,
+        notes: Mapping[str, Any],
+        in_background: bool,
+    ) -> None:
+        try:
+            self._facts = {"step": step, "seed": seed, "notes": json.loads(json.dumps(dict(notes)))}
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"A checkpoint's notes must be a dict that JSON can hold: {error}."
+            ) from None
+        self.folder, self.step, self._weights = folder, step, weights
+        self._commit: Future[None] | None = None
+        with contextlib.ExitStack() as stack:
+            self._draft = draft = stack.enter_context(drafted(folder))
+            self._thread = stack.enter_context(ThreadPoolExecutor(1))
+            self._paths = [(draft.data_file(rank),) for rank in range(len(weights.owners))]
+            neighbours = weights.most_on_a_host if in_background else None
+            calls = zip(self._paths, weights.owners, strict=True)
+            weights.on_workers(shares.save_share, [(*p, names, neighbours) for p, names in calls])
+            spare = itertools.starmap(whole_box, weights.spare_tensors())
+            self._spare = self._thread.submit(write_boxes, draft.data_file("driver"), spare)
+            self._open = stack.pop_all()
+
+    def is_done(self, wait: bool) -> bool:
+        """Raise if the save has failed, and then leave nothing of it."""
+        on_workers = self._weights.on_workers
+        with self._open as stack:
+            if not self._commit and (wait or not any(on_workers(shares.is_saving, self._paths))):
+                saved = [*filter(None, on_workers(shares.saved_share, self._paths))]
+                self._commit = self._thread.submit(self._committed, saved)
+            if self._commit and (wait or self._commit.done()):
+                self._commit.result()
+                return True
+            self._open = stack.pop_all()
+        return False
+
+    def abandon(self) -> None:
+        """A commit that has begun still ends."""
+        self._open.close()
+
+    def _committed(self, saved: Sequence[shares.Saved]) -> None:
+        weights, draft = self._weights, self._draft
         written: dict[str, list[Written]] = defaultdict(list)
-        for some in (write_boxes(draft.data_file("driver"), spare), *(s.written for s in saved)):
+        for some in (self._spare.result(), *(share.written for share in saved)):
             for key, chunks in some.items():
                 written[key].extend(chunks)
         shapes = {name: tuple(tensor.shape) for name, tensor in weights.entries.items()}
@@ -48,9 +91,7 @@ def save_checkpoint(
         optimized = _optimized(saved, shapes, written, tensors)
         tensors.update({alias: tensors[name] for alias, name in weights.aliases.items()})
         manifest = Manifest(
-            step=step,
-            seed=seed,
-            notes=notes,
+            **self._facts,
             files={draft.data_file("driver").name: 0} | _file_sizes(written),
             model=model,
             optimizer=next(share.optimizer for share in saved if share.optimizer),

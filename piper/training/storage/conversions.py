@@ -45,6 +45,8 @@ def converted(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored | C
             found[name] = tensors[key]
         elif name in own:
             groups[name][pattern][key] = tensors[key]
+        else:
+            found[key] = tensors[key]
     for name, sources in groups.items():
         rule = next(rule for rule in converters if sources.keys() <= {*rule.source_patterns})
         if stored := _as_blocks(rule, sources):

@@ -82,21 +82,24 @@ def is_checkpoint(folder: Path) -> bool:
     return os.path.isfile(folder / MANIFEST_FILE)  # noqa: PTH113 (Path's raises if it may not look)
 
 
-def prune(series: Path, step: int, keep: int) -> None:
-    """Of the steps up to `step`, delete all but the last `keep`, and saves that never ended."""
+def prune(series: Path, step: int, keep: int, but: int | None = None) -> None:
+    """Of the steps up to `step`, delete all but the last `keep`, and saves that never ended.
+
+    The step `but` stays in any case.
+    """
     earlier = [folder for number, folder in _numbered(series) if number <= step]
     kept = [folder for folder in earlier if is_checkpoint(folder)][:keep]
     for folder in earlier:
-        with contextlib.suppress(OSError):
-            if folder not in kept and not folder.is_symlink():
-                _remove(folder)
+        if folder not in (*kept, step_folder(series, but or -1)) and not folder.is_symlink():
+            remove(folder)
 
 
-def _remove(folder: Path) -> None:
-    if files := _ours(folder):
-        for path in (folder / MANIFEST_FILE, folder / METADATA_FILE, *files):
-            path.unlink(missing_ok=True)
-    folder.rmdir()
+def remove(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        if files := _ours(folder):
+            for path in (folder / MANIFEST_FILE, folder / METADATA_FILE, *files):
+                path.unlink(missing_ok=True)
+        folder.rmdir()
 
 
 def _numbered(series: Path) -> list[tuple[int, Path]]:

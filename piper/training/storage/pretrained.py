@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from piper.capture.huggingface import pretrained_modules
-from piper.errors import InputError
+from piper.errors import InputError, several
+from piper.inputs.text import refuse_pointer
 from piper.training.storage.blocks import FileBlock, Stored
 from piper.training.storage.conversions import Converted, converted
 from piper.training.storage.folders import checkpoints_in, is_checkpoint
@@ -46,32 +48,54 @@ def first_names(model: nn.Module) -> dict[str, str]:
 
 
 def find_weights(model: nn.Module, path: Path) -> Found:
-    """Under first names. A parameter that is not found must have values of its own."""
+    """Under first names. A tensor that either side lacks is refused or reported."""
     tensors = _tensors_at(path.absolute())
     keyed: Mapping[str, Stored | Converted] = tensors
     if model in pretrained_modules(model):
         keyed = converted(model, tensors)
-    entries, found = model.state_dict(), Found()
-    for name, first in first_names(model).items():
-        if name in keyed and first not in found:
-            found[first], own = keyed[name], entries[name]
-            if keyed[name].shape != own.shape:
-                shapes = f"{list(keyed[name].shape)}, but the model's is {list(own.shape)}"
-                raise InputError(
-                    f"In {path}, {name} is {shapes}. They are another model's weights."
-                )
-            if own.is_floating_point() and not keyed[name].dtype.is_floating_point:
-                raise InputError(f"In {path}, {name} is quantised. Use weights that are not.")
-    missing = {name: p for name, p in model.named_parameters() if name not in found}
-    blank = [name for name, parameter in missing.items() if parameter.is_meta or not found]
-    if blank:
+    entries, firsts, found, keys = model.state_dict(), first_names(model), Found(), {}
+    for name, first in firsts.items():
+        if name not in keyed:
+            continue
+        stored, own = keyed[name], entries[name]
+        if stored.shape != own.shape:
+            shapes = f"{list(stored.shape)}, but the model's is {list(own.shape)}"
+            raise InputError(f"In {path}, {name} is {shapes}. They are another model's weights.")
+        if own.is_floating_point() and not stored.dtype.is_floating_point:
+            raise InputError(f"In {path}, {name} is quantised. Use weights that are not.")
+        if first not in found:
+            found[first], keys[first] = stored, name
+        elif not found[first].whole().equal(stored.whole()):
+            raise InputError(
+                f"In {path}, {keys[first]} and {name} differ, but the model ties them. Untie them "
+                "(tie_word_embeddings = false; for a preset, tied_embeddings), or use other "
+                "weights."
+            )
+    parameters = dict(model.named_parameters())
+    missing = [name for name in dict.fromkeys(firsts.values()) if name not in found]
+    if blank := [n for n in missing if n in parameters and (parameters[n].is_meta or not found)]:
         raise InputError(
             f"{path} has no {_some(blank)}. Name weights that have them, or give those "
             "parameters real values, which they then keep."
         )
-    if missing:
-        warnings.warn(f"{path} has no {_some([*missing])}. The model's own stay.", stacklevel=2)
+    report_unmatched(path, missing, _unused(model, keyed.keys() - firsts.keys()))
     return found
+
+
+def report_unmatched(path: object, missing: list[str], unused: list[str]) -> None:
+    if missing:
+        warnings.warn(f"{path} has no {_some(missing)}. The model's own stay.", stacklevel=3)
+    if unused:
+        message = f"{path} has {_some(unused)}, for which the model has no place."
+        warnings.warn(f"{message} They are left out.", stacklevel=3)
+
+
+def _unused(model: nn.Module, keys: set[str]) -> list[str]:
+    """Leave out buffers that the model makes for itself, and keys that it says it has given up."""
+    given_up = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    keys = keys - dict(model.named_buffers()).keys()
+    patterns = (r"\.inv_freq$", *given_up)
+    return sorted(key for key in keys if not any(re.search(each, key) for each in patterns))
 
 
 def fingerprint(found: Found) -> str | None:
@@ -84,7 +108,7 @@ def fingerprint(found: Found) -> str | None:
 
 
 def _some(names: list[str]) -> str:
-    return names[0] + (f" (nor {len(names) - 1} other parameters)" if names[1:] else "")
+    return names[0] + (f" (and {several(len(names) - 1, 'other tensor')})" if names[1:] else "")
 
 
 def _tensors_at(path: Path) -> dict[str, Stored]:
@@ -95,7 +119,14 @@ def _tensors_at(path: Path) -> dict[str, Stored]:
             for block in (block for stored in tensors.values() for block in stored.blocks):
                 block.verify()
             return tensors
-    return {key: stored for file in _files_at(path) for key, stored in _tensors_in(file).items()}
+    tensors, homes = {}, dict[str, Path]()
+    for file in _files_at(path):
+        tensors |= (held := _tensors_in(file))
+        for key in (key for key in held if homes.setdefault(key, file) != file):
+            raise InputError(
+                f"{homes[key]} and {file} both have {key}. Name one, or move one away."
+            )
+    return tensors
 
 
 def _files_at(path: Path) -> list[Path]:
@@ -109,15 +140,22 @@ def _files_at(path: Path) -> list[Path]:
     if path.suffix != ".json":
         return [path]
     try:
-        return [
-            path.parent / n for n in sorted({*json.loads(path.read_bytes())["weight_map"].values()})
-        ]
+        names = sorted({*json.loads(path.read_bytes())["weight_map"].values()})
+        files = [path.parent / name for name in names]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is no index of safetensors files: {error!r}.") from None
+    if absent := [file.name for file in files if not file.exists()]:
+        raise InputError(
+            f"{path} lists {several(len(files), 'file')} of weights, and {len(absent)} are "
+            f"missing, such as {absent[0]}. Finish the download. For fresh weights, remove the "
+            "index."
+        )
+    return files
 
 
 def _tensors_in(path: Path) -> dict[str, Stored]:
     try:
+        refuse_pointer(path)
         with path.open("rb") as file, safe_open(path, "pt"):  # which checks the header
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))

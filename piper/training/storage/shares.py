@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from piper.errors import InputError, RunError
-from piper.runtime.parts import whole_box
+from piper.machine import free_memory_bytes
+from piper.runtime.parts import Box, whole_box
 from piper.runtime.state import State
 from piper.training.storage.blocks import SHARING_ADVICE, Stored
 from piper.training.storage.chunks import Written, write_boxes
@@ -18,6 +20,7 @@ from piper.training.storage.chunks import Written, write_boxes
 _LOCAL_KEYS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 # Torch keeps these scalars on the host, unless the optimizer is fused or capturable.
 _HOST_SCALARS = ("step", "mu_product")
+_SHARE_OF_FREE_MEMORY = 0.7
 
 
 class Kept(NamedTuple):
@@ -41,8 +44,15 @@ def state_key(name: str, key: str) -> str:
     return ".".join(filter(None, ("optimizer.state", name, key)))
 
 
-def save_share(state: State, path: Path, names: Collection[str]) -> Saved:
-    """Write this device's share of the tensors `names`, and of the optimizer's state."""
+_saving: dict[Path, Future[Saved]] = {}
+
+
+def save_share(state: State, path: Path, names: Collection[str], neighbours: int | None) -> None:
+    """Write this device's share of the tensors `names`, and of the optimizer's state.
+
+    If the host has room for so many `neighbours` to do likewise, a copy is written in the
+    background.
+    """
     boxes, kept = state.owned(names), {}
     for name, group, parameter, entries in _optimized(state):
         if name and not state.owns(name):
@@ -56,12 +66,30 @@ def save_share(state: State, path: Path, names: Collection[str]) -> Saved:
             found = stretch.boxes(value.contiguous()) if stretch and spread else ()
             for box in found if spread else [whole_box(name, value)]:
                 boxes.append(box._replace(name=state_key(name, key)))
+    needed = sum(box.values.nbytes for box in boxes) * (neighbours or 0)
+    copies = neighbours is not None and needed < _SHARE_OF_FREE_MEMORY * free_memory_bytes()
+    if copies:
+        boxes = [box._replace(values=box.values.detach().to("cpu", copy=True)) for box in boxes]
+    thread = ThreadPoolExecutor(1)
+    _saving.clear()
+    _saving[path] = thread.submit(_written, path, boxes, _kind(state), kept)
+    thread.shutdown(wait=not copies)
+
+
+def is_saving(state: State, path: Path) -> bool:
+    return not _saving[path].done()
+
+
+def saved_share(state: State, path: Path) -> Saved:
+    return _saving.pop(path).result()
+
+
+def _written(path: Path, boxes: list[Box], optimizer: str | None, kept: dict[str, Kept]) -> Saved:
     try:
-        written = write_boxes(path, boxes) if boxes else {}
+        return Saved(write_boxes(path, boxes) if boxes else {}, optimizer, kept)
     except OSError as error:
         advice = SHARING_ADVICE if isinstance(error, FileNotFoundError) else ""
         raise RunError(f"Cannot write {path}: {error.strerror}. {advice}".rstrip()) from None
-    return Saved(written, _kind(state), kept)
 
 
 def verify_share(

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -43,6 +44,7 @@ class Weights:
         self.module, self._pool, self._seed = subject.module, pool, seed
         self._literals = subject.model.literals
         self._found = found
+        self.most_on_a_host = max(Counter(rank.host for rank in pool.placements).values())
         self._tensors = dict((*self.module.named_parameters(), *self.module.named_buffers()))
         self.aliases = first_names(self.module)
         biases = [update.buffer for update in subject.model.bias_updates]
@@ -120,7 +122,9 @@ class Weights:
         return self.whole({name})[name] if name in self.entries else next(self._initial({name}))[1]
 
     def spare_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return self._initial(self.spare)
+        """Another thread may read them, since all random numbers are drawn at the call."""
+        read = self.spare & (self._replaced.keys() | self._found.keys())
+        return itertools.chain(self._initial(read), [*self._initial(self.spare - read)])
 
     def replace_spare(self, stored: Mapping[str, Stored]) -> None:
         """Keep in memory only those that differ from what the model started with."""

@@ -1,0 +1,115 @@
+"""What a data file holds, told by its first bytes. Its name decides only what they leave open."""
+
+import contextlib
+import csv
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from piper.errors import InputError
+from piper.inputs.text import decoded, refuse_pointer, shown
+
+Kind = Literal["text", "json", "table", "numpy", "llm.c", "bare"]
+TOKEN_KINDS = ("numpy", "llm.c", "bare")
+# The first number of llm.c's header, and the type of the tokens that follow.
+LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}
+DELIMITERS = ",\t;|"
+
+_START_BYTES = 2**16
+_GZIP = b"\x1f\x8b\x08"
+_UNREAD = {
+    rb"PAR1\x15": "a Parquet file",
+    rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0": "an Arrow file",
+    rb"PK\x03\x04": "a zip archive, as torch.save and np.savez write",
+    rb"\x80[\x04\x05]\x95.{4}\0{4}|\x80\x02\x8a\n": "a pickle",
+    rb".{4}\0{4}\{\"": "a safetensors file",
+    rb"\x89HDF": "an HDF5 file",
+    rb"SQLite format": "an SQLite database",
+    rb"MMIDIDX": "the index of a Megatron data set",
+    rb"\x28\xb5\x2f\xfd": "packed with Zstandard",
+    rb"BZh\d1AY&SY": "packed with bzip2",
+    rb"\xfd7zXZ": "packed with xz",
+    rb".{257}ustar(\0| +\0)": "a tar archive",
+}
+_COLUMN = re.compile(r"(\w[\w.-]*( \w+)?)?")
+
+
+def kind_of(path: Path) -> Kind:
+    with opened(path) as raw:
+        refuse_pointer(path)
+        start, is_packed = raw.read(_START_BYTES), isinstance(raw, gzip.GzipFile)
+    for signature, what in _UNREAD.items():
+        if re.match(signature, start, re.DOTALL):
+            raise InputError(
+                f"{shown(path)} is {what}, which Piper does not read. Unpack or convert it to "
+                "text, JSON Lines, CSV or .npy, or load it in a file.py:function."
+            )
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if kind := _token_kind(start, suffix):
+        if is_packed:
+            raise InputError(f"{shown(path)} holds packed tokens. Unpack it with gunzip.")
+        return kind
+    return _text_kind(path, decoded(start, "replace"), suffix)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """The file's bytes, unpacked if they are gzipped."""
+    try:
+        with path.open("rb") as raw:
+            yield gzip.GzipFile(fileobj=raw) if raw.peek(3).startswith(_GZIP) else raw
+    except UnicodeError:
+        raise InputError(f"{shown(path)}: the data file is not text. Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{shown(path)}: cannot read the data file: {cause}.") from None
+
+
+def reads_as_text(start: bytes) -> bool:
+    """Tokens of two bytes or more soon have a byte that no text has."""
+    return len(start) >= 32 and not re.search(
+        "[\0-\x08\x0e-\x1f\ufffd]", start.decode(errors="replace")[:-3]
+    )
+
+
+def _token_kind(start: bytes, suffix: str) -> Kind | None:
+    if start.startswith(b"\x93NUMPY") or suffix == ".npy":
+        return "numpy"
+    if int.from_bytes(start[:4], "little") in LLMC_TYPES:
+        return "llm.c"
+    return "bare" if suffix == ".bin" else None
+
+
+def _text_kind(path: Path, start: str, suffix: str) -> Kind:
+    lines = [line for line in start.split("\n") if line.strip()]
+    if re.match(r"(?i)\s*<(!doctype html|html)", start) and suffix not in (".html", ".htm"):
+        raise InputError(
+            f"{shown(path)} is a web page, as a failed download leaves. Fetch the data again or, "
+            "to train on the page, give it the suffix .html."
+        )
+    if suffix in (".jsonl", ".ndjson", ".json") or _are_objects(lines):
+        return "json"
+    is_table = any(_has_columns(lines, delimiter) for delimiter in DELIMITERS)
+    return "table" if suffix in (".csv", ".tsv") or is_table else "text"
+
+
+def _are_objects(lines: list[str]) -> bool:
+    if lines and len(lines[0]) > _START_BYTES // 8:  # perhaps cut off
+        return lines[0].startswith('{"')
+    with contextlib.suppress(ValueError, RecursionError):
+        return bool(lines) and isinstance(json.loads(lines[0]), dict)
+    return False
+
+
+def _has_columns(lines: list[str], delimiter: str) -> bool:
+    """Whether a row of names comes first, and the next few rows have as many cells."""
+    with contextlib.suppress(csv.Error, StopIteration):
+        rows = csv.reader(lines, delimiter=delimiter)
+        names, *others = [next(rows) for _ in range(3)]
+        are_names = all(map(_COLUMN.fullmatch, names)) and not any(map(str.isdigit, names))
+        return are_names and len(names) > 1 and {*map(len, others)} == {len(names)}
+    return False

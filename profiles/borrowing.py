@@ -1,0 +1,72 @@
+"""Complete a GPU's datasheet with what was measured on the most similar GPU.
+
+No GPU reaches its datasheet's rates, and none leaves all its memory to tensors.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from profiles.format import Device, Profile
+
+_MEMORY = ("context_bytes", "workspace_bytes", "allocator_headroom")
+_KERNELS = ("memory_efficiency", "kernel_floor_seconds", "sustained_share", "unaligned_slowdown")
+
+
+def with_borrowed(profile: Profile, measured: Sequence[Profile]) -> tuple[Profile, str | None]:
+    """Fill in what `profile` does not state. Also give a sentence that says so, if anything was."""
+    device = profile.device
+    figures = (device.memory_bytes, device.memory_bytes_per_second, *device.peak_flops.values())
+    if device.kind != "cuda" or all(figure.origin.kind != "datasheet" for figure in figures):
+        return profile, None
+    lender = min(measured, key=lambda other: _distance(device, other.device))
+    lent = _as_assumed(lender.model_dump(mode="json"), f"borrowed from {lender.name}")
+    data, taken = profile.model_dump(mode="json", exclude_unset=True), []
+
+    def borrow(what: str, own: dict[str, Any], theirs: dict[str, Any], *keys: str) -> None:
+        if missing := [key for key in keys if key not in own]:
+            own.update({key: theirs[key] for key in missing})
+            taken.append(what)
+
+    borrow("reserved memory", data["device"], lent["device"], *_MEMORY)
+    borrow("reserved memory", data["network"], lent["network"], "communicator")
+    if not profile.tables.kernels and "sustained_share" not in data["device"]:
+        if "matmul" not in profile.curves:
+            borrow("kernels' efficiency", data["device"], lent["device"], *_KERNELS)
+            borrow(
+                "kernels' efficiency",
+                data.setdefault("curves", {}),
+                lent["curves"],
+                *lent["curves"],
+            )
+        borrow("host's time", data, lent, "host")
+        borrow("interference", data, lent, "interference")
+        for name in ("intra_node", "inter_node"):
+            if link := data["network"].get(name):
+                borrow("links' efficiency", link, lent["network"][name], "curves")
+    if not taken:
+        return profile, None
+    remark = (
+        f"Profile '{profile.name}' has datasheet figures, and borrows these from {lender.name}, "
+        f"the nearest measured GPU: {', '.join(dict.fromkeys(taken))}. To measure yours, use "
+        "piper-profile."
+    )
+    return Profile.model_validate(data), remark
+
+
+def _distance(one: Device, other: Device) -> float:
+    def place(device: Device) -> tuple[float, float]:
+        flops = device.peak_flops
+        rate = flops.get("bf16") or flops.get("fp16") or min(flops.values(), key=lambda f: f.value)
+        return math.log(rate.value), math.log(device.memory_bytes_per_second.value)
+
+    return math.dist(place(one), place(other))
+
+
+def _as_assumed(data: Any, source: str) -> Any:
+    if not isinstance(data, dict):
+        return data
+    if "origin" in data:
+        kept = {key: value for key, value in data.items() if key != "ranges"}
+        return kept | {"origin": {"kind": "assumed", "source": source}}
+    return {key: _as_assumed(value, source) for key, value in data.items()}

@@ -1,0 +1,49 @@
+"""A model on the meta device starts as it would with real weights, or is refused."""
+
+import pytest
+import torch
+from torch import nn
+
+from piper.errors import InputError
+from piper.training.storage import initial
+from piper.training.storage.initial import initial_tensors
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_bigcode", "llama", "mixtral", "mamba", "gemma2"])
+def test_weights_have_the_librarys_distribution(kind):
+    pytest.importorskip("transformers")
+    from experiments.fresh_weights import differing, small_model
+
+    assert [*differing(small_model(kind))] == []
+
+
+class Scaled(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(64, 64), nn.Sequential(nn.Linear(64, 64)), nn.Linear(64, 64))
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        for layer in (self[1][0], self[2]):
+            nn.init.normal_(layer.weight, std=3.0)
+            nn.init.zeros_(layer.bias)
+
+
+@pytest.mark.parametrize("part_bytes", [0, 2**28])
+def test_a_parent_initialises_its_children(monkeypatch, part_bytes):
+    monkeypatch.setattr(initial, "_PART_BYTES", part_bytes)
+    with torch.device("meta"):
+        model = Scaled()
+    made = dict(initial_tensors(model, 0))
+    assert made["0.weight"].abs().max() <= 1 / 8 and not made["2.bias"].any()
+    assert made["1.0.weight"].std() == pytest.approx(3, rel=0.05)
+    assert not made["1.0.weight"].equal(made["2.weight"])
+    assert dict(initial_tensors(model, 0, {"2.weight"}))["2.weight"].equal(made["2.weight"])
+    assert all(weight.is_meta for weight in model.parameters())
+
+
+def test_what_only_a_constructor_does_is_refused():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4, 4))
+        nn.init.zeros_(model[0].weight)
+    with pytest.raises(InputError, match=r"0\.weight .* what a constructor did to it is lost"):
+        dict(initial_tensors(model, 0))
