@@ -1,9 +1,11 @@
-"""Kill a worker or the driver of `piper-run` at random moments, and compare the final weights.
+"""Break `piper-run` at random moments, in each of several ways, and compare the final weights.
 
     python -m experiments.fault_drill [--kills 30] [--kills-per-run 1] [--parallel 1] [--seed 0]
 
-After a worker's death the driver must restart by itself. After the driver's, the same command is
-run again. Each run must end with the weights and logged losses of an unbroken one, bit for bit.
+After a worker's death the driver must restart by itself. After any other fault, the same command is
+run again: the driver's death, a signal to all processes, a closed log, a rate that ruins the
+weights, or an export that cannot be written. Each run must end with the weights and logged losses
+of an unbroken one, bit for bit.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import itertools
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -41,6 +44,7 @@ warmup_steps = 5
 lr_decay = "cosine"
 clip_norm = 1.0
 checkpoint_every = 4
+checkpoint_minutes = 0.01
 keep_checkpoints = 2
 max_restarts = 100
 
@@ -49,10 +53,12 @@ dp = 2
 zero = 3
 """
 _EXIT_SECONDS = 30
+_EVENTS = ("SIGHUP", "SIGUSR1", "SIGTERM", "closed log", "ruinous rate", "failed export")
 
 
 class Kill(NamedTuple):
-    """Kill the "driver" or a "worker", `delay_seconds` after `step` or into the next save."""
+    """Kill the "driver" or a "worker", or cause an event, `delay_seconds` after `step` or into the
+    next save."""
 
     victim: str
     step: int
@@ -71,12 +77,16 @@ class Run:
         self._seen: set[psutil.Process] = set()
         self.start()
 
-    def start(self) -> None:
-        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-        with self.log.open("ab") as log:
-            self.driver = subprocess.Popen(
-                self._command, stdout=log, stderr=log, env=environment, start_new_session=True
-            )
+    def start(self, *flags: str) -> None:
+        self.driver = subprocess.Popen(
+            [*self._command, *flags],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "PYTHONPATH": str(ROOT)},
+            start_new_session=True,
+        )
+        with self.log.open("ab") as log, self.driver.stdout or log as output:
+            self._logger = subprocess.Popen(["cat"], stdin=output, stdout=log)
 
     def workers(self) -> list[psutil.Process]:
         found = []
@@ -94,11 +104,11 @@ class Run:
         return 0
 
     def unfinished_saves(self) -> set[Path]:
-        """Those of the latest step. An earlier folder without a manifest is being deleted."""
-        folder = self.out / f"checkpoints/step-{self.step():08d}"
-        with contextlib.suppress(FileNotFoundError):
-            files = {*folder.iterdir()}
-            return set() if folder / "piper.json" in files else files
+        """Those after the latest checkpoint. An earlier folder without a manifest is being
+        deleted."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            files = {*max(self.out.glob("checkpoints/step-*")).iterdir()}
+            return set() if any(file.name == "piper.json" for file in files) else files
         return set()
 
     def wait_for(self, condition: Callable[[], object], seconds: float = 0.05) -> bool:
@@ -127,7 +137,9 @@ class Run:
         if not workers:
             driver.resume()
             return None
-        if kill.victim == "driver":
+        if kill.victim in _EVENTS:
+            self._befall(kill.victim, driver)
+        elif kill.victim == "driver":
             driver.kill()
             self.driver.wait()
             self.start()
@@ -136,6 +148,27 @@ class Run:
             driver.resume()
             self.wait_for(lambda: not any(map(_is_alive, workers)))
         return f"{kill.victim} {where}"
+
+    def _befall(self, event: str, driver: psutil.Process) -> None:
+        """Each must end the run with a checkpoint of its last step."""
+        export = self.out / "model.safetensors"
+        if event == "closed log":
+            self._logger.kill()
+        elif event == "failed export":
+            export.mkdir()
+        else:
+            for process in (driver, *driver.children(recursive=True)):
+                process.send_signal(getattr(signal, event, signal.SIGTERM))
+        driver.resume()
+        status = self.driver.wait()
+        if not (self.out / f"checkpoints/step-{self.step():08d}/piper.json").exists():
+            raise RuntimeError(f"{event}: status {status}, and no save:\n{self.log.read_text()}")
+        if event == "failed export":
+            export.rmdir()
+        if event == "ruinous rate":
+            self.start("--lr", "1e9")
+            self.finish(status=1)
+        self.start()
 
     def finish(self, status: int = 0) -> None:
         if self.driver.wait() != status:
@@ -163,8 +196,8 @@ def _is_alive(process: psutil.Process) -> bool:
 def drawn(rng: random.Random, count: int) -> list[Kill]:
     kills: list[Kill] = []
     for step in sorted(rng.sample(range(1, STEPS // 2), count)):
-        victim, moment = rng.choice(["worker", "driver"]), rng.random()
-        if moment < 0.1 and not kills:
+        victim, moment = rng.choice(["worker", "driver"] * 3 + [*_EVENTS]), rng.random()
+        if moment < 0.1 and not kills and victim not in _EVENTS:
             kills.append(Kill(victim, 0, False, rng.uniform(0, 3)))
         else:
             kills.append(Kill(victim, step, moment > 0.5, rng.uniform(0, 0.05)))
@@ -204,7 +237,7 @@ def main() -> int:
                 verdicts.append(run.outcome() == unbroken.result()[0].outcome())
                 tally.update(hits)
                 print(f"{', '.join(hits)}: {'same' if verdicts[-1] else 'DIFFERS'}", flush=True)
-    print(f"{tally.total()} kills in {len(verdicts)} runs; {verdicts.count(False)} differ.")
+    print(f"{tally.total()} faults in {len(verdicts)} runs; {verdicts.count(False)} differ.")
     print(dict(tally))
     return int(not all(verdicts))
 

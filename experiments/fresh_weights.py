@@ -24,7 +24,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from piper.errors import InputError
 from piper.training.storage import initial
 
-_MOST_PARAMETERS = 60_000_000
+_MOST_PARAMETERS = 150_000_000
 _LAYERS = 4
 # Of one comparison in about 50,000, so that none fails by chance.
 _SIGNIFICANCE = 1e-8
@@ -32,8 +32,25 @@ _COMPARED = 20_000
 _SIZES = {
     256: "hidden_size d_model n_embd embed_dim emb_dim embedding_dim dim word_embed_proj_dim",
     64: "intermediate_size ffn_dim ffn_hidden_size d_ff dff n_inner d_inner lru_width",
-    300: "vocab_size vocab_size_per_layer_input",
     8: "num_attention_heads n_head n_heads num_heads num_key_value_heads num_experts top_k",
+}
+# What some configurations leave unset, or must have at this size.
+_UNSET = {
+    "head_dim": 32,
+    "num_key_value_heads": 8,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "index_n_heads": 2,
+    "index_kv_heads": 2,
+    "index_head_dim": 32,
+}
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "dbrx": {"attn_config": {"rope_theta": 1e4}, "d_model": 256},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    "reformer": {"is_decoder": True},
+    "zamba": {"tie_word_embeddings": False},
 }
 
 
@@ -45,8 +62,11 @@ def _shrunk(config: Any, narrow: bool) -> None:
             _shrunk(value, narrow)
         elif isinstance(value, list) and len(value) == depth:
             vars(config)[key] = value[:_LAYERS]
+        elif value is None and key in _UNSET and narrow:
+            vars(config)[key] = _UNSET[key]
         elif type(value) is int:
-            most = names.get(key, value) if narrow or "vocab" in key else value
+            most = names.get(key, value) if narrow else value
+            most = 300 if "vocab" in key else most
             if key.endswith(("layers", "n_layer", "depth", "num_blocks")):
                 most = _LAYERS
             elif key.endswith(("intermediate_size", "ffn_hidden_size", "ffn_dim")):
@@ -64,7 +84,7 @@ def small_model(kind: str) -> nn.Module | None:
     """On the meta device."""
     for narrow in (True, False):
         with contextlib.suppress(Exception), torch.device("meta"):
-            config = transformers.AutoConfig.for_model(kind)
+            config = transformers.AutoConfig.for_model(kind, **_SETTINGS.get(kind, {}))
             _shrunk(config, narrow)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
             if sum(p.numel() for p in model.parameters()) <= _MOST_PARAMETERS:

@@ -101,16 +101,21 @@ def _check_effect(strategy: Strategy, path: str, entries: Sequence[Entry], model
         **dict.fromkeys(("mesh_order", "prefetch", "reshard"), True),
     }
     for field in filter(idle.__getitem__, idle):
-        if (value := getattr(strategy, field)) == Strategy.model_fields[field].default:
+        if getattr(strategy, field) == Strategy.model_fields[field].default:
             continue
         with contextlib.suppress(InputError):
             plain = strategy.model_copy(update={"directives": None})
             if _as_json(expand.expand(plain, model)) == raws:
                 return
-        raise InputError(
-            f"The strategy has {field} = {Strategy.declarations()[field].label(value)}, but {path} "
-            f"decides that itself. Leave {field} out, or change the file."
-        )
+        raise overruled(strategy, field)
+
+
+def overruled(strategy: Strategy, field: str) -> InputError:
+    value = Strategy.declarations()[field].label(getattr(strategy, field))
+    return InputError(
+        f"The strategy has {field} = {value}, but {strategy.directives} decides that itself. "
+        f"Leave {field} out, or change the file."
+    )
 
 
 def _is_ordered_by(strategy: Strategy, path: str, entries: Sequence[Entry]) -> bool:

@@ -9,7 +9,9 @@ from piper.training.storage import initial
 from piper.training.storage.initial import initial_tensors
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gpt_bigcode", "llama", "mixtral", "mamba", "gemma2"])
+@pytest.mark.parametrize(
+    "kind", ["gpt2", "gpt_bigcode", "llama", "mixtral", "mamba", "gemma2", "xlnet"]
+)
 def test_weights_have_the_librarys_distribution(kind):
     pytest.importorskip("transformers")
     from experiments.fresh_weights import differing, small_model

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from piper.compiler.auto.probes import Probes
 from piper.directives.stages import balanced_layers, weighted_ends
 from piper.errors import InputError
-from piper.schedules.complete import homes_left_to_order
+from piper.schedules.complete import homes_left_to_order, overruled
 
 
 class StageLayout(NamedTuple):
@@ -21,12 +21,13 @@ class StageLayout(NamedTuple):
 def own_layouts(probes: Probes) -> Iterator[StageLayout]:
     """One stage on each rank, or several: back and forth like a V, or round and round.
 
-    A directive file leaves no choice, and there is no layout at all if it has its own order.
+    A directive file leaves no choice.
     """
     strategy = probes.strategy
     if strategy.directives:
-        if placed := homes_left_to_order(strategy.directives):
-            yield StageLayout(placed, strategy.stage_layers)
+        if not (placed := homes_left_to_order(strategy.directives)):
+            raise overruled(strategy, "schedule")
+        yield StageLayout(placed, strategy.stage_layers)
         return
     for turns in _stages_per_rank(probes):
         down = tuple(range(strategy.pp))

@@ -33,9 +33,14 @@ def initial_tensors(
     follow from the seed and the model alone."""
     tensors = dict((*model.named_parameters(), *model.named_buffers()))
     wanted = {name: t for name, t in tensors.items() if names is None or name in names}
-    yield from ((name, t.detach()) for name, t in wanted.items() if not t.is_meta)
-    if blank := [name for name, tensor in wanted.items() if tensor.is_meta]:
-        yield from _Twin(model, seed).initialised(blank)
+    # Hugging Face initialises nothing on the meta device, not even what was made elsewhere.
+    inner = (module for outer in pretrained_modules(model) for module in outer.modules())
+    siblings = ([*module.parameters(recurse=False)] for module in inner)
+    skipped = {id(p) for some in siblings if any(p.is_meta for p in some) for p in some}
+    blank = {name: t for name, t in wanted.items() if t.is_meta or id(t) in skipped}
+    yield from ((name, t.detach()) for name, t in wanted.items() if name not in blank)
+    if blank:
+        yield from _Twin(model, seed).initialised([*blank])
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
