@@ -9,6 +9,7 @@ from typing import Any
 
 from profiles.format import Device, Profile
 
+_BORROWED = "borrowed from"
 _MEMORY = ("context_bytes", "workspace_bytes", "allocator_headroom")
 _KERNELS = ("memory_efficiency", "kernel_floor_seconds", "sustained_share", "unaligned_slowdown")
 
@@ -20,7 +21,7 @@ def with_borrowed(profile: Profile, measured: Sequence[Profile]) -> tuple[Profil
     if device.kind != "cuda" or all(figure.origin.kind != "datasheet" for figure in figures):
         return profile, None
     lender = min(measured, key=lambda other: _distance(device, other.device))
-    lent = _as_assumed(lender.model_dump(mode="json"), f"borrowed from {lender.name}")
+    lent = _as_assumed(lender.model_dump(mode="json"), f"{_BORROWED} {lender.name}")
     data, taken = profile.model_dump(mode="json", exclude_unset=True), []
 
     def borrow(what: str, own: dict[str, Any], theirs: dict[str, Any], *keys: str) -> None:
@@ -28,17 +29,15 @@ def with_borrowed(profile: Profile, measured: Sequence[Profile]) -> tuple[Profil
             own.update({key: theirs[key] for key in missing})
             taken.append(what)
 
-    borrow("reserved memory", data["device"], lent["device"], *_MEMORY)
-    borrow("reserved memory", data["network"], lent["network"], "communicator")
-    if not profile.tables.kernels and "sustained_share" not in data["device"]:
-        if "matmul" not in profile.curves:
-            borrow("kernels' efficiency", data["device"], lent["device"], *_KERNELS)
-            borrow(
-                "kernels' efficiency",
-                data.setdefault("curves", {}),
-                lent["curves"],
-                *lent["curves"],
-            )
+    is_timed = bool(profile.tables.kernels or "matmul" in profile.curves)
+    if not is_timed or data["device"].keys().isdisjoint(_MEMORY):
+        borrow("reserved memory", data["device"], lent["device"], *_MEMORY)
+        borrow("reserved memory", data["network"], lent["network"], "communicator")
+    if not is_timed:
+        borrow("kernels' efficiency", data["device"], lent["device"], *_KERNELS)
+        borrow(
+            "kernels' efficiency", data.setdefault("curves", {}), lent["curves"], *lent["curves"]
+        )
         borrow("host's time", data, lent, "host")
         borrow("interference", data, lent, "interference")
         for name in ("intra_node", "inter_node"):
@@ -52,6 +51,22 @@ def with_borrowed(profile: Profile, measured: Sequence[Profile]) -> tuple[Profil
         "piper-profile."
     )
     return Profile.model_validate(data), remark
+
+
+def as_stated(profile: Profile) -> Profile:
+    """`profile` without what it has borrowed."""
+
+    def own(data: Any) -> Any:
+        if not isinstance(data, dict) or "origin" in data:
+            return data
+        sources = {
+            k: v["origin"]["source"]
+            for k, v in data.items()
+            if isinstance(v, dict) and "origin" in v
+        }
+        return {k: own(v) for k, v in data.items() if not sources.get(k, "").startswith(_BORROWED)}
+
+    return Profile.model_validate(own(profile.model_dump(mode="json")))
 
 
 def _distance(one: Device, other: Device) -> float:

@@ -52,11 +52,11 @@ def tune_job(
     # Workers that only time kernels need no Ray, and plain processes start sooner.
     launcher = launcher or (None if validate or address else "spawn")
     with _storage(job, folder) as storage, setting_of(job, launcher, address) as setting:
-        proving = Validator(setting) if validate else None
+        validator = Validator(setting) if validate else None
         budget = replace(budget, cores=1) if setting.measure else budget  # the workers have them
         others = [size for size in sizes if size != setting.problem.devices]
         result = searched(setting, _share(budget, 1 + len(others)), seed, storage)
-        result = replace(result, skipped=proving.mismatch if proving else None)
+        result = replace(result, skipped=validator.mismatch if validator else None)
         _write(setting.job, result, folder)  # so that what follows may be interrupted
         if sizes:
             found = [Size(result.devices, result.best)]
@@ -64,9 +64,9 @@ def tune_job(
                 share = _share(budget, len(others) - at)
                 found.append(_other_size(setting, size, share, seed, storage, folder))
             result = replace(result, sizes=tuple(sorted(found, key=lambda size: size.devices)))
-        if proving:
-            result = proving.proved(result, validate)
-        if sizes or (proving and not proving.mismatch):
+        if validator:
+            result = validator.proved(result, validate)
+        if sizes or (validator and not validator.mismatch):
             _write(setting.job, result, folder)
         if folder:
             write_pictures(result, folder)

@@ -14,6 +14,7 @@ from piper.errors import InputError, PiperError, cause_of
 
 # Names of Python functions: this check comes before they are turned into ATen ops.
 _MATMUL_CALLS = re.compile(r"linear|matmul|b?mm|addmm|baddbmm|conv(_transpose)?[123]d")
+_CASTS = ("to", "type_as")
 
 
 @contextlib.contextmanager
@@ -90,9 +91,20 @@ def refuse_rounded_angles(
 ) -> None:
     """A position multiplies a frequency's rounding error, until the angle means nothing."""
     reached = {buffer}
+    # What comes from weights or from numbers in the batch is no position, and is rounded anyway.
+    features = {
+        node
+        for node, (kind, _) in sources.items()
+        if kind != "buffer" and node.meta["example_value"].is_floating_point()
+    }
     for node in buffer.graph.nodes:
         operands = node.all_input_nodes
-        if reached.isdisjoint(operands) or any("parameter" in sources.get(n, ()) for n in operands):
+        is_tensor = isinstance(node.meta.get("example_value"), torch.Tensor)
+        if is_tensor and not features.isdisjoint(
+            operands[:1] if node.target in _CASTS else operands
+        ):
+            features.add(node)
+        if reached.isdisjoint(operands) or node in features:
             continue
         reached.add(node)
         if getattr(node.target, "__name__", node.target) in ("sin", "cos", "polar"):

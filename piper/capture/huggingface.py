@@ -29,16 +29,24 @@ def is_causal_lm(model: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
+def without_cache(model: nn.Module) -> Iterator[None]:
+    """As models are trained. With a cache, they do not keep packed documents apart."""
+    with contextlib.ExitStack() as stack:
+        for module in pretrained_modules(model):
+            stack.enter_context(mock.patch.object(module.config, "use_cache", False, create=True))
+        yield
+
+
+@contextlib.contextmanager
 def adapted(model: nn.Module) -> Iterator[None]:
     """Switch off the key-value cache and route experts through Piper's ops, for a while."""
-    with contextlib.ExitStack() as stack:
+    with without_cache(model), contextlib.ExitStack() as stack:
 
         def replace(owner: Any, name: str, value: Any) -> None:
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
 
         for module in pretrained_modules(model):
             check_transformers()
-            replace(module.config, "use_cache", False)
             if getattr(module.config, "output_router_logits", False):
                 _install_output_hooks(module)
             # Otherwise GPT-2 logs a warning, which breaks the graph.

@@ -27,8 +27,27 @@ _JOB_FILE = Annotated[
 _AS_JSON = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
+class _Command(typer.core.TyperCommand):
+    """Knows other trainers' flags, for which the nearest of ours by spelling would mislead."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        known = {name for each in self.get_params(ctx) for name in each.opts + each.secondary_opts}
+        for flag in (arg.partition("=")[0] for arg in args if arg.startswith("--")):
+            if flag not in known:
+                from piper.job.other_tools import advice_on
+
+                if advice := advice_on(flag[2:], ()):
+                    ctx.fail(f"No such option: {flag}. {advice}")
+        return super().parse_args(ctx, args)
+
+
+class _App(typer.Typer):
+    def command(self, *names: Any, **settings: Any) -> Any:
+        return super().command(*names, cls=_Command, **settings)
+
+
 def new_app(**settings: Any) -> typer.Typer:
-    return typer.Typer(
+    return _App(
         add_completion=False,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["--help", "-h"]},

@@ -36,7 +36,7 @@ REACH_SECONDS = 5.0
 _LONGEST_PARENT_BYTES = 23
 # No handler runs in a driver that is killed. So a shell waits for its end, kills those of Ray's
 # processes that still write to the folder, and removes that.
-_CLEAN_UP = """trap "" TERM HUP USR1; exec >/dev/null 2>&1
+_CLEAN_UP = """trap "" TERM HUP USR1 USR2; exec >/dev/null 2>&1
 read line || kill -9 $(find /proc/[0-9]*/fd -lname "$0/*" -perm -u+w | cut -d/ -f3)
 rm -rf "$0" """
 _SYSTEM_CONFIG = {

@@ -18,7 +18,7 @@ from piper.runtime import beacon
 
 STACK_SIGNAL = signal.SIGUSR2
 # What a job scheduler or a closed terminal sends, often to every process at once.
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 _TRACEBACK_FRAMES = 8
 # Torch has a class for its CUDA allocator only; elsewhere there is just the message.
@@ -46,12 +46,12 @@ class WorkerServer:
         os.dup2(log, 2)
         beacon.share(f"{self._files}.position")
         faulthandler.enable(2, all_threads=False)
-        faulthandler.register(STACK_SIGNAL, 2, all_threads=False)
         for number in (signal.SIGINT, *STOP_SIGNALS):  # the driver needs us in order to save
             signal.signal(number, signal.SIG_IGN)
+        faulthandler.register(STACK_SIGNAL, 2, all_threads=False)
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
         signal.siginterrupt(signal.SIGTERM, False)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
     def answer(self, request: Frames) -> Frames:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from piper.capture.batch import Batch, BatchForm, input_name
+from piper.capture.huggingface import is_causal_lm
 from piper.errors import InputError
 from piper.inputs.user_code import UserFunction
 from piper.job.spec import JobSpec
@@ -35,7 +36,9 @@ def with_inputs_of_data(job: JobSpec, module: nn.Module, batch: Batch) -> Batch:
     """
     if not isinstance(batch, Mapping):
         return batch
-    further = inspect.signature(module.forward).parameters.keys() - batch.keys()
+    further = {*inspect.signature(module.forward).parameters} - batch.keys()
+    if is_causal_lm(module):  # its loss takes this from further keywords
+        further |= {"shift_labels"} - batch.keys()
     form, item = BatchForm.of(batch, job.model.broadcast or ()), None
     with contextlib.suppress(InputError):
         if further and (function := data_function(job)):

@@ -21,7 +21,7 @@ _NAMES = {
     "train.checkpoint_every": "save_steps save_interval checkpoint_interval",
     "train.keep_checkpoints": "save_total_limit keep_latest_k",
     "model.name": "model_name_or_path model_name base_model",
-    "model.seq_len": "seq_length sequence_len max_seq_length max_seq_len max_length block_size",
+    "model.seq_len": "seq_length sequence_len max_seq_length max_length block_size n_positions",
     "model.dtype": "bf16 torch_dtype precision mixed_precision",
     "strategy.microbatches": "gradient_accumulation_steps grad_accum accumulate_grad_batches",
     "strategy.recompute": "gradient_checkpointing activation_checkpointing recompute_granularity",
@@ -55,14 +55,14 @@ _ADVICE = {
     "micro_batch_size per_device_train_batch_size train_micro_batch_size_per_gpu": (
         "A microbatch has global_batch / (dp × microbatches) samples. Set those."
     ),
-    "lora lora_r lora_rank lora_alpha lora_dropout lora_target_modules adapter use_peft": (
+    "lora rank lora_r lora_rank lora_alpha lora_dropout lora_target_modules adapter use_peft": (
         "A job has no keys for LoRA. Build such a model in a file.py:function."
     ),
     "warmup_ratio lr_warmup_fraction": "Set warmup_steps under [train] to that share of steps.",
     "output_dir save out": "Give the folder with --out.",
     "resume resume_from_checkpoint load": "Give the checkpoint with --resume.",
     "fp16": 'Piper trains in bf16, not fp16: set dtype = "bf16" under [model].',
-    "logging_steps log_interval": "Every step is logged, in metrics.jsonl. Remove it.",
+    "logging_steps log_interval log_every": "Every step is logged, in metrics.jsonl. Remove it.",
 }
 
 

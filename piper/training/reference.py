@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from piper.capture.batch import Batch, Inputs, weighed
+from piper.capture.huggingface import without_cache
 from piper.capture.subject import Subject
 from piper.ir.kernels.traits import overload
 from piper.ops import deferred_bias_updates
@@ -19,7 +20,7 @@ def accumulate_gradients(
     A loss that is per microbatch by nature, like a router's balance, needs the same `pieces`.
     """
     total = 0.0
-    with deferred_bias_updates(), torch.enable_grad():
+    with deferred_bias_updates(), without_cache(module), torch.enable_grad():
         for loss, weight in _terms(subject, module, subject.form.checked(batch), pieces):
             if weight:
                 (loss * weight).backward()

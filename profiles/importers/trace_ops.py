@@ -17,14 +17,14 @@ _MATMULS = {
 }
 # By the place of `is_causal`.
 _ATTENTIONS = {
-    "aten::_scaled_dot_kernel_flash_attention": 4,
-    "aten::_scaled_dot_kernel_flash_attention_backward": 11,
-    "aten::_scaled_dot_kernel_flash_attention_for_cpu": 4,
-    "aten::_scaled_dot_kernel_flash_attention_for_cpu_backward": 7,
-    "aten::_scaled_dot_kernel_efficient_attention": 6,
-    "aten::_scaled_dot_kernel_efficient_attention_backward": 11,
-    "aten::_scaled_dot_kernel_cudnn_attention": 6,
-    "aten::_scaled_dot_kernel_cudnn_attention_backward": 14,
+    "aten::_scaled_dot_product_flash_attention": 4,
+    "aten::_scaled_dot_product_flash_attention_backward": 11,
+    "aten::_scaled_dot_product_flash_attention_for_cpu": 4,
+    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": 7,
+    "aten::_scaled_dot_product_efficient_attention": 6,
+    "aten::_scaled_dot_product_efficient_attention_backward": 11,
+    "aten::_scaled_dot_product_cudnn_attention": 6,
+    "aten::_scaled_dot_product_cudnn_attention_backward": 14,
 }
 _FLOATS: dict[str, Dtype] = {"bfloat16": "bf16", "half": "fp16", "float": "fp32", "double": "fp64"}
 _ITEM_BYTES = {

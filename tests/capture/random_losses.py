@@ -14,6 +14,8 @@ PRELUDE = """
     zf, yf, kf = z.flatten(0, 1), y.flatten(), k.flatten()
 """
 PER_SAMPLE = """
+torch.cdist(zf, w[None]) | z[..., 0] * torch.isin(k, k[0]) | z[..., 0] * torch.isin(k, w.long())
+z * torch.bucketize(t, w.sort().values) | torch.diag_embed(z) | torch.cdist(zf, t[:, 0])
 z | z * t | z * m[..., None] | z.square().sum(-1) * m | torch.where(m, z.logsumexp(-1), 0.0)
 F.cross_entropy(z.transpose(1, 2), y, reduction="none") | F.cross_entropy(zf, yf, reduction="none")
 F.nll_loss(zf.log_softmax(1), yf, w, reduction="none") | F.mse_loss(z, t, reduction="none")

@@ -63,7 +63,7 @@ def test_a_sliding_window_is_not_taken_for_a_causal_mask(workers):
 def test_packed_documents_under_a_sliding_window(workers):
     positions = torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2], [5, 6, 0, 1, 2, 3, 4, 0]]).repeat(4, 1)
     data = [batch | {"position_ids": positions} for batch in batches()]
-    model = made("mistral", **SHAPE, sliding_window=3, use_cache=False)
+    model = made("mistral", **SHAPE, sliding_window=3)
     subject, _ = trains(workers, model, [Strategy(pp=2, tp=2, microbatches=2)], data)
     assert all(op.argument("query_ids") and not op.argument("mask") for op in attentions(subject))
 

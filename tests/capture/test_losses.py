@@ -97,6 +97,30 @@ def test_check_does_not_take_the_captures_word(workers):
         check_program(subject, program, tokens(0), workers())
 
 
+class TwoHeads(Scored):
+    def __init__(self, second):
+        super().__init__(second)
+        self.other = nn.Linear(6, 32).double()
+
+    def forward(self, ids, labels):
+        z, other = self.layers(ids), self.other(self.layers[0](ids))
+        return dice(z, labels) + self.loss(z, other, labels)
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        lambda z, other, y: (other[..., 0] * (z.argmax(-1) == y)).mean(),
+        lambda z, other, y: (other * (z > 0)).mean(),
+        lambda z, other, y: F.mse_loss(other[..., 0], z.argmax(-1).double()),
+        lambda z, other, y: entropy(other, z.argmax(-1)),
+    ],
+    ids=["accuracy", "threshold", "regression", "pseudo-labels"],
+)
+def test_a_head_that_gives_another_its_targets_is_no_router(second):
+    assert "not linear" in capture_subject(TwoHeads(second), tokens(0)).model.mixes_samples
+
+
 class Routed(nn.Module):
     def __init__(self, loss):
         super().__init__()

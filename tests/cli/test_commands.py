@@ -217,3 +217,8 @@ def test_a_flag_that_a_directive_file_overrules_is_refused():
         assert f"decides that itself. Leave {name} out" in refusal(
             cli.app, job, f"{given} --{flag}"
         )
+
+
+def test_another_trainers_flag_is_explained():
+    refused = invoke(run.app, TINY, "--epochs 3")
+    assert refused.exit_code == 2 and "counted in steps" in refused.stderr

@@ -191,11 +191,14 @@ def after_step(monkeypatch, number, action):
 
 
 @pytest.mark.parametrize(
-    "numbers", [[signal.SIGINT], [signal.SIGTERM] * 2, [signal.SIGHUP], [signal.SIGUSR1]]
+    "numbers",
+    [[signal.SIGINT], [signal.SIGTERM] * 2, [signal.SIGHUP], [signal.SIGUSR1], [signal.SIGUSR2]],
 )
 def test_a_signal_saves_and_stops(monkeypatch, plain, numbers):
     after_step(monkeypatch, 3, lambda: [*map(signal.raise_signal, numbers)])
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     stopped = invoke(run.app, JOB, OUT)
+    signal.signal(signal.SIGHUP, before)
     assert stopped.exit_code == 128 + numbers[0] and "Saved step 3" in stopped.stderr
     assert answer(run.app, JOB, OUT)["losses"] == pytest.approx(plain[0][3:], rel=1e-9)
 

@@ -52,6 +52,7 @@ def with_data(name, key, values, **keys):
     [
         ("llama", "position_ids", PACKED),
         ("llama", "attention_mask", LEFT_PADDED),
+        ("llama", "shift_labels", PACKED),
         ("net.py:build", "position_ids", PACKED),
     ],
 )
@@ -61,7 +62,8 @@ def test_a_data_functions_masks_and_positions_reach_the_model(workers, llama, na
     with pytest.warns(UserWarning, match="'source' is left out"):
         batch = next(job.batches(subject))
     ids = batch["input_ids"]
-    expected = llama(input_ids=ids, labels=ids, **{key: torch.tensor([values] * 4)}).loss.item()
+    labels = ids.masked_fill(torch.tensor(values) == 0, -100) if key == "attention_mask" else ids
+    expected = llama(input_ids=ids, labels=labels, **{key: torch.tensor([values] * 4)}).loss.item()
     assert expected != pytest.approx(llama(input_ids=ids, labels=ids).loss.item(), rel=1e-3)
     program = job.compile(subject, Strategy(dp=2))
     with Training(subject, program, workers(), optimizer=sgd, pretrained=found) as training:
@@ -102,6 +104,11 @@ def test_a_configuration_reads_the_same_however_it_was_saved(llama, encoding):
     clean, file = job_of("llama").source.cache_key, Path("llama/config.json")
     file.write_text(file.read_text(), encoding=encoding, newline="\r\n")
     assert job_of("llama").source.cache_key == clean
+
+
+def test_a_table_keeps_the_keys_that_it_does_not_name(llama):
+    config = job_of("llama", model__rope_parameters={"rope_theta": 5e5}).source.config
+    assert config.rope_parameters == llama.config.rope_parameters | {"rope_theta": 5e5}
 
 
 def test_a_table_changes_keys_of_an_inner_configuration():

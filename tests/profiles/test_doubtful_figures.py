@@ -7,7 +7,8 @@ import pytest
 from piper import Strategy
 from piper.errors import InputError
 from piper.job import load_job
-from profiles import Cluster, load_profile, save_profile
+from profiles import Cluster, Profile, load_profile, save_profile
+from profiles.borrowing import as_stated
 from profiles.importers.findings import Findings, TimedTransfer
 from profiles.importers.merge import merge
 from sim import simulate
@@ -37,6 +38,7 @@ def test_an_h100s_datasheet_predicts_what_its_measurements_do(tmp_path):
     assert ours.step_seconds == pytest.approx(measured.step_seconds, rel=0.05)
     assert ours.usable_memory_bytes == measured.usable_memory_bytes
     assert not profile.curves["matmul"].origin.observed
+    assert as_stated(profile) == Profile.model_validate_json((tmp_path / "mine.json").read_text())
     save_profile(profile, tmp_path / "again.json")
     assert load_profile(tmp_path / "again.json") == profile
 

@@ -171,7 +171,7 @@ def test_a_trace_from_this_torch(read, tmp_path):
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
         torch.randn(6, 4) @ torch.randn(4, 5)
-        attended = torch.nn.functional.scaled_dot_kernel_attention(*[query] * 3, is_causal=True)
+        attended = torch.nn.functional.scaled_dot_product_attention(*[query] * 3, is_causal=True)
         attended.sum().backward()
     profiler.export_chrome_trace(str(tmp_path / "trace.json"))
     found = read((tmp_path / "trace.json").read_bytes())

@@ -92,6 +92,12 @@ def test_a_file_is_read_as_what_it_holds(name, content):
     assert samples(2, data=name) == [b'a,"b', b"\nc\nd"]
 
 
+@pytest.mark.parametrize("text", ["Dear John,\nAll is well,\nBest,\n", "int a;\nint b;\nint c;\n"])
+def test_lines_that_end_alike_are_no_table(text):
+    Path("a.txt").write_text(text)
+    assert samples(1, data="a.txt") == [text[:4].encode()]
+
+
 def test_a_key_that_the_data_has_no_use_for_is_named(capsys):
     Path("a.txt").write_text("Well, then\nOne, two\nThree, four\n")
     assert samples(1, data="a.txt", text_key="body") == [b"Well"]
@@ -139,6 +145,8 @@ def test_a_file_of_tokens_that_changes_under_a_run_is_refused():
         ("a.txt", b"PAR1\x15\x04", "a Parquet file"),
         ("a.txt", b"<!DOCTYPE html>\n<html>Not found", "a web page"),
         ("a.txt", b"id,body\n1,abcd\n2,efgh\n", "the header has no column 'text'"),
+        ("a.tsv", b'id\ttext\n1\t"one\n2\ttwo"\n', "runs on over the next rows"),
+        ("a.txt", b'[\n  {"text": "a"}\n]', "line 1: this is not JSON"),
         ("a.csv", b"id,text\n1,one, two\n", "line 2: it has 3 cells"),
         ("a.csv", b'id,text\n1,"one\n', "line 2: unexpected end"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3: this is not JSON"),
@@ -151,7 +159,7 @@ def test_a_file_of_tokens_that_changes_under_a_run_is_refused():
         ("a.bin", b"\1" * 8, "holds 257, but the model takes 0 to 199"),
         ("a.npy", b"\x80\x04K\x01.", "no NumPy array"),
     ],
-    ids=range(26),
+    ids=range(28),
 )
 def test_data_that_cannot_be_trained_on(name, content, cause):
     Path(name).write_bytes(content)

@@ -6,6 +6,7 @@ from torch import nn
 
 from piper.errors import InputError
 from piper.training.storage import initial
+from piper.training.storage.constructors import warn_of_defaults
 from piper.training.storage.initial import initial_tensors
 
 
@@ -48,4 +49,39 @@ def test_what_only_a_constructor_does_is_refused():
         model = nn.Sequential(nn.Linear(4, 4))
         nn.init.zeros_(model[0].weight)
     with pytest.raises(InputError, match=r"0\.weight .* what a constructor did to it is lost"):
+        dict(initial_tensors(model, 0))
+
+
+class Truncated(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4))
+        nn.init.trunc_normal_(self[0].weight, std=0.02)
+
+
+class Tied(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Embedding(64, 64), nn.Linear(64, 64, bias=False))
+        self[0].weight = self[1].weight
+
+
+class TiedWithRule(Tied):
+    def reset_parameters(self):
+        nn.init.normal_(self[1].weight, std=3.0)
+
+
+def test_what_leaves_no_trace_in_a_tensor_is_refused_or_warned_of():
+    with torch.device("meta"):
+        truncated, tied, with_rule = Truncated(), Tied(), TiedWithRule()
+    with pytest.raises(InputError, match="what a constructor did to it is lost"):
+        dict(initial_tensors(truncated, 0))
+    with pytest.warns(UserWarning, match="Tied is on the meta device and has no reset_parameters"):
+        warn_of_defaults(tied, {"0.weight"})
+    assert dict(initial_tensors(with_rule, 0))["0.weight"].std() == pytest.approx(3, rel=0.05)
+
+
+def test_a_rule_that_goes_round_the_models_children_is_refused():
+    with torch.device("meta"):
+        model = nn.Sequential(layer := nn.Linear(4, 4))
+    model.reset_parameters = lambda: nn.init.zeros_(layer.weight)
+    with pytest.raises(InputError, match="through a list or a closure"):
         dict(initial_tensors(model, 0))

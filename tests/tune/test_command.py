@@ -152,9 +152,9 @@ def test_an_interrupted_validation_leaves_the_simulated_winner(job, monkeypatch)
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(hardware.Proving, "proved", interrupt)
+    monkeypatch.setattr(hardware.Validator, "proved", interrupt)
     assert call(tune_command, job, "--trials", 3).exit_code == 130
-    assert load_job("piper-out/best.toml").fixed_strategy().devices == 2
+    assert load_job("piper-out/best.toml").cluster.devices == 2
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from piper.ir.kernels.graph import bind_samples
 from piper.ir.kernels.kernel import Kernel
 from piper.schedules.strategy import Strategy
 from profiles import Profile
+from profiles.borrowing import as_stated
 from tune.candidates import Predicted
 from tune.search.evaluate import Verdict
 from tune.search.trials import Trial
@@ -62,7 +63,7 @@ def identity(problem: Problem, space: Space, job_name: str, seed: int) -> dict[s
         key: list(map(_label, some)) for key, some in problem.given.items() if key not in choices
     }
     total_flops = sum(flops[chunk.graph] for chunk in model.chunks)
-    hardware = profile.device.name if problem.measured else _figures(profile)
+    hardware = profile.device.name if problem.measured else _figures(as_stated(profile))
     return {
         "version": VERSION,
         "model": f"{Path(job_name).name} {_digest([weights, trained, total_flops])}",

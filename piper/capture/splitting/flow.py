@@ -10,6 +10,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import torch
+
 from piper.capture.splitting.rows import Call, MixesError, RowOrder, Rows, batch_dims, rows_per_unit
 from piper.ir.kernels.graph import Graph, Op, Ref, Spec, Sym, leaves
 from piper.ir.kernels.traits import overload
@@ -29,6 +31,8 @@ _STATISTICS = ("sum", "curved", "both")
 # with.
 _SIZES = ("size", "repeats", "split_size", "split_sizes", "output_size", "N", "stride")
 _LARGEST_GRAIN = 64
+_LIKELIHOODS = ("aten._log_softmax", "aten.log_sigmoid_forward", "piper.token_scores")
+_GATING = ("aten.mul", "aten.where", "aten.masked_fill")
 
 Makers = frozenset[Hashable]
 
@@ -40,7 +44,7 @@ class Flow:
     `makers` are the last matmuls with weights that it comes from, `chosen` those among whose
     results it makes a discrete choice, and `bent` those in whose results' sums it is curved. It is
     `altered` if its rows have read a total since then. It is `scaled` if its microbatch's value
-    does not stand for the whole batch's as it is.
+    does not stand for the whole batch's as it is, and `scored` if it has become a log-likelihood.
     """
 
     kind: Kind = "fixed"
@@ -53,6 +57,7 @@ class Flow:
     zero: bool = False
     altered: bool = False
     scaled: bool = False
+    scored: bool = False
     makers: Makers = frozenset()
     chosen: Makers = frozenset()
     bent: Makers = frozenset()
@@ -175,6 +180,12 @@ class _Follower:
         has_weights = any(flow.kind == "fixed" and flow.learnt for flow in operands)
         if has_weights and (op.traits.flops != "memory_bound" or op.name == "aten.embedding"):
             makers, chosen, altered = frozenset([(self._graph, value)]), frozenset(), False
+        if op.name in _LIKELIHOODS:
+            is_scored = True
+        else:
+            is_scored = any(f.scored for f in operands) and (self._graph, value) not in makers
+        if not is_real:
+            chosen = self._choice(op, operands, value, chosen, makers)
         return Flow(
             fault=next((flow.fault for flow in operands if flow.fault), ""),
             learnt=any(flow.learnt for flow in operands),
@@ -184,18 +195,33 @@ class _Follower:
             zero=op.name in ("aten.zeros", "aten.new_zeros", "aten.zeros_like"),
             altered=altered,
             makers=makers,
-            chosen=chosen if is_real else chosen | makers,
+            scored=is_scored,
+            chosen=chosen,
             bent=frozenset().union(*(flow.bent for flow in operands)),
         )
 
+    def _choice(
+        self, op: Op, operands: Sequence[Flow], value: int, chosen: Makers, makers: Makers
+    ) -> Makers:
+        """Indices choose, and so do scores that are compared with each other. A choice that is
+        compared with the labels is only right or wrong."""
+        if op.name in ("aten.eq", "aten.ne") and any(f.fed and not f.learnt for f in operands):
+            return frozenset()
+        is_index = self._graph.specs[value].dtype == torch.int64 and op.name != "aten._to_copy"
+        scores = [flow for flow in operands if flow.learnt and flow.makers - flow.chosen]
+        are_real = any(self._graph.specs[read].dtype.is_floating_point for read in op.reads)
+        compares = sum(flow.learnt for flow in operands) > 1
+        return chosen | makers if scores and are_real and (is_index or compares) else chosen
+
     def _find_routers(self, op: Op, operands: Sequence[Flow]) -> None:
-        """A choice routes if it meets the results of other matmuls, or picks among matrices."""
-        rows = [flow for flow in operands if flow.kind == "rows"]
-        picks = op.traits.samples == "pick" and operands[0].kind == "fixed" and operands[0].learnt
+        """A choice routes if it gates the results of other matmuls, or picks among matrices."""
+        rule, rows = op.traits.samples, [flow for flow in operands if flow.kind == "rows"]
+        picks = rule == "pick" and operands[0].kind == "fixed" and operands[0].learnt
         picks = picks and len(self._graph.specs[op.reads[0]].shape) > 2
+        gates = op.name in _GATING or rule in ("pick", "put", "matmul")
         for flow in (flow for flow in rows if flow.chosen):
-            meets = any(other.makers - flow.makers for other in rows)
-            if meets or picks or op.traits.samples == "dispatch":
+            meets = any(other.makers - flow.makers and not other.scored for other in rows)
+            if (gates and meets) or picks or rule == "dispatch":
                 self.routers |= flow.chosen
 
     def _rows(

@@ -200,6 +200,23 @@ def _matrices(call: Call, result: int) -> Rows:
     return call.aligned(call.op.reads)
 
 
+def _lookup(call: Call, result: int) -> Rows:
+    """The op looks each element up in a list, which lies along the last dimension of a table."""
+    table = call.op.reads[0 if call.op.name == "aten.searchsorted" else -1]
+    if table in call.rows and len(call.op.reads) > 1:
+        _require(
+            call.op.name == "aten.searchsorted" and call.dim(table) != len(call.shape(table)) - 1
+        )
+    _require(call.op.target != "aten.isin.Scalar_Tensor")
+    return call.aligned(call.op.reads)
+
+
+def _distances(call: Call, result: int) -> Rows:
+    """Between the rows of two matrices. Two batch dimensions in the result were refused before."""
+    _require(all(call.dim(value) != len(call.shape(value)) - 1 for value in call.rows))
+    return call.aligned(call.op.reads)
+
+
 def _batch_norm(call: Call, result: int) -> Rows:
     """Instance norm comes here too, with the samples folded into the channels."""
     trains = any(argument is True for argument in call.op.args)
@@ -402,6 +419,8 @@ _RULES: dict[SampleRule, Callable[[Call, int], Rows]] = {
     "along": _along,
     "leading": _leading,
     "matrices": _matrices,
+    "lookup": _lookup,
+    "distances": _distances,
     "batch_norm": _batch_norm,
     "loss": _loss,
     "matmul": _matmul,

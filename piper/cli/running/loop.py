@@ -108,7 +108,7 @@ class Loop:
 
     def _has_diverged(self, training: Training) -> bool:
         train, streak = self.job.train, training.steps - self._last_finite
-        ends_so = training.steps == train.steps and 0 < len(self.results) <= 2 * streak
+        ends_so = training.steps == train.steps and streak >= min(2, train.steps)
         return streak > self._most_skips or (ends_so and train.max_skipped_steps is None)
 
     def _divergence(self, training: Training, saver: Saver) -> RunError:

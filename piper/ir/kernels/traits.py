@@ -27,9 +27,9 @@ ShardingRule = Literal[
 ]  # fmt: skip
 # The rules of `piper/capture/splitting/rows.py`. A batch is never split across an `unknown` op.
 SampleRule = Literal[
-    "unknown", "each", "fill", "arange", "along", "leading", "matrices", "batch_norm", "loss",
-    "matmul", "attention", "view", "strided", "repeat", "cat", "slice", "sort", "pick", "put",
-    "write_slice", "bags", "dispatch", "by_expert", "combine",
+    "unknown", "each", "fill", "arange", "along", "leading", "matrices", "lookup", "distances",
+    "batch_norm", "loss", "matmul", "attention", "view", "strided", "repeat", "cat", "slice",
+    "sort", "pick", "put", "write_slice", "bags", "dispatch", "by_expert", "combine",
 ]  # fmt: skip
 
 
@@ -187,11 +187,14 @@ _SAMPLES: dict[SampleRule, str] = {
     "each": """*_like expand t transpose permute stack alias detach _to_copy clone copy fill where
         masked_fill gelu silu softplus *elu* hard* mish softshrink log_sigmoid_forward threshold
         rsub floor_divide complex polar _conj native_dropout bernoulli normal uniform exponential
-        poisson gated""",
+        poisson diag_embed gated""",
     "leading": """convolution native_group_norm *pool?d* *_pad?d *upsample* grid_sampler_?d im2col
         col2im pixel_*shuffle channel_shuffle _trilinear token_scores multinomial""",
-    "matrices": """tri[lu] _cdist_forward linalg_inv_ex linalg_cholesky_ex _linalg_det
-        _linalg_slogdet _linalg_solve_ex _linalg_eigh _linalg_svd linalg_qr linalg_matrix_exp""",
+    "lookup": "isin bucketize searchsorted",
+    "distances": "_cdist_forward _euclidean_dist",
+    "matrices": """tri[lu] linalg_solve_triangular cholesky_solve linalg_lu* linalg_inv_ex
+        linalg_cholesky_ex _linalg_det _linalg_slogdet _linalg_solve_ex _linalg_eigh _linalg_svd
+        linalg_qr linalg_matrix_exp""",
     "along": """select unbind unfold diagonal glu _softmax _log_softmax _safe_softmax cum* roll flip
         logcumsumexp topk kthvalue *median mode max min argmax argmin var var_mean std std_mean
         *norm logsumexp any all prod nansum count_nonzero aminmax constant_pad_nd linalg_cross

@@ -42,7 +42,9 @@ class FunctionSource(Source):
                 self._module.to(self.weight_dtype)
             self._batch = with_inputs_of_data(job, self._module, batch)
         for inner in pretrained_modules(self._module)[:1]:
-            self.tokenizer = inner.name_or_path or None
+            folder, vocab = Path(inner.name_or_path), getattr(inner.config, "vocab_size", None)
+            is_of_bytes = vocab == 256 and folder.is_dir() and not any(folder.glob("tokenizer*"))
+            self.tokenizer = None if is_of_bytes else inner.name_or_path or None
         self.seq_len = self._tokens_per_sample()
         self._subject: Subject | None = None
 

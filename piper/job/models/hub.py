@@ -122,8 +122,11 @@ class HubSource(LanguageSource):
                     raise places.error(f"{table}.{key}", message)
                 self._change(inner, value, f"{table}.{key}")
             else:
+                merged = (
+                    inner | value if isinstance(inner, dict) and isinstance(value, dict) else value
+                )
                 with places.blame(f"{table}.{key}"), _explained(f"{key} cannot be {value!r}"):
-                    setattr(config, key, value)
+                    setattr(config, key, merged)
 
     def _seq_len(self, config: Any) -> int:
         positions = getattr(config, "max_position_embeddings", None)

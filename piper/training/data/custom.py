@@ -28,7 +28,8 @@ def custom_data(function: UserFunction, form: BatchForm, seed: int, shuffle: boo
             size = len(made)
         if not size:
             raise InputError(f"{function} gave no samples.")
-        if len(next(iter(_rows(_item(function, made, 0), form, f"{function}").values()))) == 1:
+        _warn_of_unused(first := _item(function, made, 0), form)
+        if len(next(iter(_rows(first, form, f"{function}").values()))) == 1:
             return Epochs(DataSet(function, form, seed, size, made), seed if shuffle else None)
     if not (indexed or isinstance(made, Iterable)) or isinstance(made, Mapping | str):
         raise InputError(
@@ -125,6 +126,8 @@ class Stream:
             with self._function.blamed():
                 if (item := next(items, end)) is end:
                     break
+            if not number:
+                _warn_of_unused(item, self._form)
             rows = _rows(item, self._form, f"item {number} of {self._function}")
             for sample in zip(*(tensor.unsqueeze(1) for tensor in rows.values()), strict=True):
                 samples += 1
@@ -178,19 +181,29 @@ def _rows(item: Any, form: BatchForm, where: str) -> Inputs:
         if len(values) != len(keys):
             raise InputError(f"{where} has {len(values)} parts, but the model takes {len(names)}.")
         given = dict(zip(keys, values, strict=True))
-    if IDS in given:
-        given.setdefault(LABELS, given[IDS])
+    if makes_labels := IDS in given and LABELS not in given:
+        given[LABELS] = given[IDS]
     for name in (name for name in names if name not in given):
         raise InputError(f"{where} has no {name}. It has {', '.join(given) or 'nothing'}.")
     rows = {name: _tensor(given[name], name, form, where) for name in names}
+    if IDS in rows and len(rows.get(_POSITIONS, ())) == 1:
+        rows[_POSITIONS] = rows[_POSITIONS].expand(len(rows[IDS]), *rows[_POSITIONS].shape[1:])
     if len({len(tensor) for tensor in rows.values()}) > 1:
         raise InputError(f"The tensors in {where} differ in their number of samples.")
+    if makes_labels and LABELS in rows and _MASK in given:
+        mask = torch.as_tensor(given[_MASK])
+        if mask.numel() == rows[LABELS].numel():
+            rows[LABELS].masked_fill_(mask.reshape(rows[LABELS].shape) == 0, -100)
     if IDS in rows:
         _refuse_dropped({n: v for n, v in given.items() if n not in form.shapes}, rows, where)
-    for name in sorted(given.keys() - form.shapes.keys() - {LABELS, _MASK, _POSITIONS}):
-        message = f"The data's '{name.removeprefix('input ')}' is left out"
-        warnings.warn(f"{message}, as the model's batch has no such input.", stacklevel=1)
     return rows
+
+
+def _warn_of_unused(item: Any, form: BatchForm) -> None:
+    for key in item if isinstance(item, Mapping) else ():
+        if input_name(key) not in (*form.shapes, _MASK, _POSITIONS):
+            message = f"The data's '{key}' is left out, as the model's batch has no such input."
+            warnings.warn(message, stacklevel=1)
 
 
 def _refuse_dropped(dropped: Mapping[str, Any], rows: Inputs, where: str) -> None:
@@ -198,8 +211,8 @@ def _refuse_dropped(dropped: Mapping[str, Any], rows: Inputs, where: str) -> Non
     ids = rows[IDS]
     for name in dropped.keys() & {_MASK, _POSITIONS}:
         given = torch.as_tensor(dropped[name]).long()
-        if is_idle := given.numel() == ids.numel():
-            given = given.reshape(ids.shape)
+        if is_idle := given.numel() in (ids.numel(), ids.shape[1]):
+            given = given.reshape(-1, ids.shape[1]).expand_as(ids)
             if name == _POSITIONS:
                 is_idle = given.equal(torch.arange(ids.shape[1]).expand_as(ids))
             else:

@@ -82,12 +82,19 @@ def cells(path: Path, key: str) -> Iterator[str]:
             for row in (row for row in rows if any(map(str.strip, row)) and row != names):
                 if len(row) != len(names):
                     raise csv.Error(f"it has {len(row)} cells, and the header {len(names)}")
+                if delimiter == "\t" and any(_swallows_rows(cell, len(names)) for cell in row):
+                    raise csv.Error("a quote that opens a cell runs on over the next rows")
                 yield from filter(None, [row[names.index(key)]])
         except csv.Error as error:
             raise InputError(
                 f"{shown(path)}, line {first + rows.line_num}: {error}. Put each text in double "
                 "quotes, and double those inside it."
             ) from None
+
+
+def _swallows_rows(cell: str, columns: int) -> bool:
+    """Many who write tabs between cells quote nothing."""
+    return 0 < cell.count("\t") == cell.count("\n") * (columns - 1)
 
 
 def _text_of(line: str, key: str) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import gzip
+import itertools
 import json
 import re
 import zlib
@@ -35,7 +36,8 @@ _UNREAD = {
     rb"\xfd7zXZ": "packed with xz",
     rb".{257}ustar(\0| +\0)": "a tar archive",
 }
-_COLUMN = re.compile(r"(\w[\w.-]*( \w+)?)?")
+_COLUMN = re.compile(r"[^\W\d][\w.-]*( \w+)?")
+_TELLING_ROWS = 20
 
 
 def kind_of(path: Path) -> Kind:
@@ -91,7 +93,11 @@ def _text_kind(path: Path, start: str, suffix: str) -> Kind:
             f"{shown(path)} is a web page, as a failed download leaves. Fetch the data again or, "
             "to train on the page, give it the suffix .html."
         )
-    if suffix in (".jsonl", ".ndjson", ".json") or _are_objects(lines):
+    if (
+        suffix in (".jsonl", ".ndjson", ".json")
+        or _are_objects(lines)
+        or re.match(r'\s*\[\s*\{\s*"', start)
+    ):
         return "json"
     is_table = any(_has_columns(lines, delimiter) for delimiter in DELIMITERS)
     return "table" if suffix in (".csv", ".tsv") or is_table else "text"
@@ -106,10 +112,12 @@ def _are_objects(lines: list[str]) -> bool:
 
 
 def _has_columns(lines: list[str], delimiter: str) -> bool:
-    """Whether a row of names comes first, and the next few rows have as many cells."""
-    with contextlib.suppress(csv.Error, StopIteration):
-        rows = csv.reader(lines, delimiter=delimiter)
-        names, *others = [next(rows) for _ in range(3)]
-        are_names = all(map(_COLUMN.fullmatch, names)) and not any(map(str.isdigit, names))
-        return are_names and len(names) > 1 and {*map(len, others)} == {len(names)}
+    """Whether a row of names comes first, and the next rows have as many cells. Prose has a space
+    after a comma, or ends a line with one."""
+    with contextlib.suppress(csv.Error, ValueError):
+        names, *others = itertools.islice(csv.reader(lines, delimiter=delimiter), _TELLING_ROWS)
+        others = others[:-1] if len(others) > 2 else others  # the last may be cut off
+        names = [name.strip() for name in names] if "text" in map(str.strip, names) else names
+        are_names = all(map(_COLUMN.fullmatch, names[not names[0] :]))
+        return are_names and len(names) > 1 < len(others) and {*map(len, others)} == {len(names)}
     return False

@@ -5,7 +5,6 @@ time: that part of a twin is given memory, and the rules of its modules and of a
 run.
 """
 
-import copy
 import zlib
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
@@ -15,6 +14,13 @@ from torch import Tensor, nn
 
 from piper.capture.huggingface import pretrained_modules
 from piper.errors import InputError, cause_of
+from piper.training.storage.constructors import (
+    RULES,
+    constructor_initialises,
+    has_rule,
+    is_users,
+    never_initialised,
+)
 
 _PART_BYTES = 2**28
 
@@ -33,10 +39,7 @@ def initial_tensors(
     follow from the seed and the model alone."""
     tensors = dict((*model.named_parameters(), *model.named_buffers()))
     wanted = {name: t for name, t in tensors.items() if names is None or name in names}
-    # Hugging Face initialises nothing on the meta device, not even what was made elsewhere.
-    inner = (module for outer in pretrained_modules(model) for module in outer.modules())
-    siblings = ([*module.parameters(recurse=False)] for module in inner)
-    skipped = {id(p) for some in siblings if any(p.is_meta for p in some) for p in some}
+    skipped = {id(p) for outer in pretrained_modules(model) for p in never_initialised(outer)}
     blank = {name: t for name, t in wanted.items() if t.is_meta or id(t) in skipped}
     yield from ((name, t.detach()) for name, t in wanted.items() if name not in blank)
     if blank:
@@ -57,8 +60,10 @@ class _Twin:
 
     def __init__(self, model: nn.Module, seed: int) -> None:
         self._seed, self._originals = seed, dict(model.named_modules())
-        twins = {module: copy.copy(module) for module in model.modules()}
-        for twin in twins.values():
+        self._weights = dict(model.named_parameters())
+        twins = {module: object.__new__(type(module)) for module in model.modules()}
+        for module, twin in twins.items():
+            vars(twin).update(vars(module))
             twin._modules = {name: twins.get(child) for name, child in twin._modules.items()}  # type: ignore[arg-type]
         self._twins = {path: twins[module] for path, module in self._originals.items()}
         self._children: dict[str, list[str]] = {path: [] for path in self._twins}
@@ -73,6 +78,14 @@ class _Twin:
             if module in pretrained
             for dropped, kept in getattr(module, "all_tied_weights_keys", {}).items()
         }
+        firsts: dict[int, tuple[str, str]] = {}
+        self._ties = [
+            ((path, key), firsts[id(tensor)])
+            for path, module in self._originals.items()
+            for key, tensor in module._parameters.items()
+            if tensor is not None and twins[module] not in self._homes
+            if firsts.setdefault(id(tensor), (path, key)) != (path, key)
+        ]
         self._fill([*self._twins], None)
 
     def initialised(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
@@ -98,13 +111,25 @@ class _Twin:
         changes = _own_tensors(module)[key]._version
         if not (made == again).all():
             fault = f"nothing initialises it. Set it in {type(module).__name__}.reset_parameters"
-        elif changes > max(made._version, 1) and self._twins[path] not in self._homes:
+        elif self._twins[path] not in self._homes and self._is_lost(
+            path, changes > max(made._version, 1)
+        ):
             fault = "what a constructor did to it is lost. Do that in a reset_parameters method"
         else:
             return
         raise InputError(
             f"{name} is on the meta device, and {fault}, or build the model with real weights."
         )
+
+    def _is_lost(self, path: str, has_more_changes: bool) -> bool:
+        """Whether only a constructor initialises the module. One with a rule is taken at its
+        word."""
+        names = path.split(".")
+        around = (self._originals[".".join(names[:depth])] for depth in range(len(names) + 1))
+        users = [module for module in around if is_users(module)]
+        if any(has_rule(module) for module in users):
+            return False
+        return has_more_changes or any(map(constructor_initialises, users))
 
     def _parts(self, root: str) -> Iterator[_Part]:
         paths = [*self._below(root)]
@@ -123,12 +148,18 @@ class _Twin:
 
     def _made(self, part: _Part, slots: dict[str, tuple[str, str]], fill: int) -> dict[str, Tensor]:
         self._fill(part.paths, fill)
+        versions = {name: weight._version for name, weight in self._weights.items()}
         for path in part.paths:
             self._reset(path, path)
         parent = part.root
         while parent:
             parent = parent.rpartition(".")[0]
             self._reset(parent, f"{parent} {part.root}")
+        for name in (n for n, weight in self._weights.items() if weight._version != versions[n]):
+            raise InputError(
+                f"{name} is initialised through a list or a closure, which Piper cannot follow on "
+                "the meta device. Reach it through the module's children, or use real weights."
+            )
         made = {name: _own_tensors(self._twins[path])[key] for name, (path, key) in slots.items()}
         self._fill(part.paths, None)
         return made
@@ -154,10 +185,15 @@ class _Twin:
 
     def _reset(self, path: str, label: str) -> None:
         twin = self._twins[path]
+        # A module's own rule is for a tensor that its parent then replaces.
+        for (home, key), (first_home, first) in self._ties:
+            shared: Any = self._twins[first_home]._parameters[first]
+            spare = nn.Parameter(torch.empty_like(shared, device="meta"))
+            self._twins[home]._parameters[key] = spare if home == path != first_home else shared
         with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
             torch.default_generator.manual_seed(zlib.crc32(f"{self._seed} {label}".encode()))
             try:
-                for name in ("reset_parameters", "_reset_parameters"):
+                for name in RULES:
                     getattr(twin, name, lambda: None)()
                 if twin in self._homes:
                     self._homes[twin]._init_weights(twin)  # type: ignore[operator]

@@ -15,6 +15,7 @@ from piper.errors import InputError, PiperError
 from piper.ir.plan import Plan
 from piper.runtime.state import State
 from piper.training.storage.blocks import Stored
+from piper.training.storage.constructors import warn_of_defaults
 from piper.training.storage.initial import initial_tensors
 from piper.training.storage.pretrained import Found, first_names
 from piper.training.storage.shares import fill_share
@@ -90,6 +91,7 @@ class Weights:
             self._deal(fill_share, stored)
         left -= stored.keys()
         blank = {name for name in left - self._found.keys() if self._tensors[name].is_meta}
+        warn_of_defaults(self.module, blank)
         real_bytes = sum(tensor.nbytes for tensor in self._tensors.values() if not tensor.is_meta)
         if sum(self._tensors[name].nbytes for name in blank) > _LOAD_BYTES >= real_bytes:
             calls = [(self.module, self._seed, blank & names) for names in self.holders]
