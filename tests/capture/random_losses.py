@@ -14,8 +14,8 @@ PRELUDE = """
     zf, yf, kf = z.flatten(0, 1), y.flatten(), k.flatten()
 """
 PER_SAMPLE = """
-torch.cdist(zf, w[None]) | z[..., 0] * torch.isin(k, k[0]) | z[..., 0] * torch.isin(k, w.long())
-z * torch.bucketize(t, w.sort().values) | torch.diag_embed(z) | torch.cdist(zf, t[:, 0])
+torch.cdist(zf, w[None]) | z[..., 0] * torch.isin(k, w.long())
+z * torch.bucketize(t, w.sort().values) | torch.diag_embed(z)
 z | z * t | z * m[..., None] | z.square().sum(-1) * m | torch.where(m, z.logsumexp(-1), 0.0)
 F.cross_entropy(z.transpose(1, 2), y, reduction="none") | F.cross_entropy(zf, yf, reduction="none")
 F.nll_loss(zf.log_softmax(1), yf, w, reduction="none") | F.mse_loss(z, t, reduction="none")
@@ -31,6 +31,7 @@ z / m.sum(1).clamp(min=1)[:, None, None] | z * (t - t.mean(0)) | z / m.sum(0).cl
 """
 # Each of these keeps samples apart along some dimensions, or always, or never.
 CHANGES = """
+torch.cdist(X.reshape(b, -1), X.reshape(b, -1).tanh()) | X * torch.isin(k[0, 0], k[1])
 X.tanh() | X.abs() | X.square() | X.clamp(min=-0.2) | F.logsigmoid(X) | X * X.detach() | X * (X > 0)
 X.sum(D) | X.mean(D) | X.amax(D) | X.amin(D) | X.max(D).values | X.min(D).values
 X.median(D).values | X.var(D) | X.std(D) | X.norm(dim=D) | X.logsumexp(D) | X.tanh().prod(D)

@@ -39,7 +39,8 @@ class RowOrder(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """`order` is None if the rows are all alike, as zeros are, and so suit any order.
+    """`order` is None if the rows are all alike, as zeros are, and so suit any order. If they are
+    `uniform`, so are all their elements.
 
     The values may be numbers of rows, each of a row of its own sample in a tensor whose order is
     `points_to`. They are "own" if each is its own position, a "permutation" if each occurs once,
@@ -49,6 +50,7 @@ class Rows:
     order: RowOrder | None = None
     points_to: RowOrder | None = None
     numbers: Literal["own", "permutation", "base", "any"] = "any"
+    uniform: bool = False
 
 
 def rows_per_unit(size: Size, grain: int) -> int | None:
@@ -139,7 +141,7 @@ def _unknown(call: Call, result: int) -> Rows:
 def _each(call: Call, result: int) -> Rows:
     op = call.op
     if op.traits.reads == "shape":
-        return Rows()
+        return Rows(uniform=True)
     if not any(rows.points_to for rows in call.rows.values()):
         return call.aligned(op.reads)
     is_cast = op.name == "aten._to_copy" and not call.graph.specs[result].dtype.is_floating_point
@@ -247,7 +249,7 @@ def _view(call: Call, result: int) -> Rows:
         return call.aligned([source])
     rows, (outer, inner, shuffle) = call.rows[source], call.order(source)
     (before, after), (new_before, new_after) = (_around(call, value) for value in (source, result))
-    if (before, after) == (new_before, new_after):
+    if rows.uniform or (before, after) == (new_before, new_after):
         return rows
     _require(before * outer % new_before == 0 and after * inner % new_after == 0)
     order = RowOrder(before * outer // new_before, after * inner // new_after, shuffle)
@@ -414,7 +416,7 @@ def _combine(call: Call, result: int) -> Rows:
 _RULES: dict[SampleRule, Callable[[Call, int], Rows]] = {
     "unknown": _unknown,
     "each": _each,
-    "fill": lambda call, result: Rows(),
+    "fill": lambda call, result: Rows(uniform=True),
     "arange": _arange,
     "along": _along,
     "leading": _leading,
