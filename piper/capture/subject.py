@@ -24,6 +24,7 @@ from piper.capture.repeating import capture_stack
 from piper.capture.splitting.flow import follow_batch
 from piper.capture.splitting.targets import counted_targets
 from piper.capture.splitting.totals import Totals, with_totals
+from piper.capture.tracing.substitutes import for_any_batch_size
 from piper.errors import InputError
 from piper.ir.model import Model
 from piper.models.transformer import Transformer
@@ -86,7 +87,7 @@ def capture_subject(
         # Dynamo cannot follow the package's lazy imports, so have them done before it looks.
         for name in ("annotate", "combine", "dispatch", "grouped_mm"):
             getattr(sys.modules["piper"], name)
-        with contained(), huggingface.adapted(module):
+        with contained(), for_any_batch_size(), huggingface.adapted(module):
             return capture(module, forward, named(batch), form.broadcast, compute_dtype)
 
     def captured() -> Model:

@@ -50,6 +50,9 @@ LOSSES = {
     "second token": lambda z, y: entropy(z, y) + 0.3 * entropy(z[:, :-2], y[:, 2:]),
     "summed": lambda z, y: entropy(z, y, reduction="sum"),
     "pairs": pairs,
+    "taken along": lambda z, y: (
+        z.take_along_dim(y.clamp(min=0)[..., None], 2)[..., 0] * (y >= 0)
+    ).mean(),
 }
 
 
@@ -74,6 +77,12 @@ def test_evaluation_takes_the_totals_of_its_own_batch(workers):
     with Training(subject, program, workers(), optimizer=sgd) as training:
         loss = Evaluation.of(subject, program, lambda: subject).run(training, tokens(1)).loss
     assert loss == pytest.approx(model(*tokens(1)).item(), rel=1e-9)
+
+
+@pytest.mark.parametrize("half", [lambda x: x.chunk(2)[0], lambda x: x[: len(x) // 2]])
+def test_half_of_the_batch_is_not_half_of_each_microbatch(half):
+    subject = capture_subject(Scored(lambda z, y: half(z).square().mean()), tokens(0))
+    assert "works across samples" in subject.model.mixes_samples
 
 
 def test_a_pair_is_not_cut_in_two():

@@ -306,7 +306,10 @@ def _slice(call: Call, result: int) -> Rows:
         owners = torch.arange(outer * units * inner) // inner % units
         taken = owners[_range(call, result, units)]
         each = int(taken.ne(0).int().argmax())
-        _require(each and taken.equal(torch.arange(len(taken)) // each % units))
+        _require(
+            each and len(taken) == units * call.count(result) and not call.count(result) % each
+        )
+        _require(taken.equal(torch.arange(len(taken)) // each % units))
         found.add(RowOrder(call.count(result) // each, each))
     _require(len(found) == 1)
     return Rows(found.pop())

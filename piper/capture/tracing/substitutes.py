@@ -194,3 +194,21 @@ def inside_functional(learnt_mask: bool) -> Iterator[None]:
         F, scaled_dot_product_attention=chosen, linear=linear, dropout=dropout
     ):
         yield
+
+
+@contextlib.contextmanager
+def for_any_batch_size() -> Iterator[None]:
+    """PyTorch's own `take_along_dim` fixes the sizes that it is traced with."""
+
+    def take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+        if dim is None:
+            return x.flatten().gather(0, indices.flatten())
+        spread = torch.broadcast_shapes(x.narrow(dim, 0, 1).shape, indices.shape)
+        sizes = [*spread]
+        sizes[dim] = x.shape[dim]
+        return x.expand(sizes).gather(dim, indices.expand(spread) % x.shape[dim])
+
+    op = torch.ops.aten.take_along_dim.default
+    kernels = {torch._C.DispatchKey.CompositeImplicitAutograd: take_along_dim}
+    with mock.patch.dict(op.py_kernels, kernels), mock.patch.dict(op._dispatch_cache, clear=True):
+        yield
