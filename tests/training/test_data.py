@@ -71,6 +71,7 @@ def test_json_lines_and_several_files():
     [
         ("a.csv", b'id,text\n1,"a,""b"\n2,\n3,"c\nd"\n'),
         ("a.csv", '\r\ntext;id\r\n"a,""b";1\r\n\r\n"c\r\nd";3\r\n'.encode("utf-16")),
+        ("a.csv", b'sep=,\nID, Text\n1, "a,""b"\n3, "c\nd"\n'),
         ("a.tsv.gz", gzip.compress(b'id\ttext\n1\ta,"b\nid\ttext\n3\t"c\nd"')),
         ("a.txt", b'id,text\n1,"a,""b"\n3,"c\nd"\n'),
         ("a.txt", gzip.compress(b'{"text": "a,\\"b"}\n{"text": "c\\nd"}')),
@@ -85,7 +86,7 @@ def test_json_lines_and_several_files():
             + 'a,"b\nc\nd'.encode("utf-32-le"),
         ),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_file_is_read_as_what_it_holds(name, content):
     Path(name).write_bytes(content)

@@ -57,7 +57,10 @@ def rows_per_unit(size: Size, grain: int) -> int | None:
     """The rows for each `grain` samples, if `size` is proportional to the batch."""
     if not isinstance(size, Sym):
         return None
-    each = size.bind(b=grain)
+    try:
+        each = size.bind(b=grain)
+    except ZeroDivisionError:  # as in `reshape(-1, b // 2)` with one sample
+        return None
     return each if each > 0 and all(size.bind(b=grain * n) == each * n for n in _TRIED) else None
 
 

@@ -14,6 +14,7 @@ from piper.inputs.text import as_text, check_readable, shown
 from piper.training.data.kinds import DELIMITERS, opened
 
 _LONGEST_CELL = 2**28
+_BEFORE_HEADER = re.compile(r"(sep=.)?\s*")  # Excel's
 _PIECE_CHARACTERS = 2**18
 _BLANK_LINES = re.compile(r"\s*\n")
 # The end of the last word that a space and another word follow. No tokenizer joins across that.
@@ -64,19 +65,23 @@ def cells(path: Path, key: str) -> Iterator[str]:
     """The texts in the column that the first row calls `key`. Empty ones are passed over."""
     csv.field_size_limit(_LONGEST_CELL)
     with _opened(path) as file:
-        lines = itertools.dropwhile(lambda each: each[1].isspace(), enumerate(file, start=1))
-        first, header = next(lines, (1, ""))
-        splits = (
-            (d, [n.strip() for n in next(csv.reader([header], delimiter=d), [])])
-            for d in DELIMITERS
+        lines = itertools.dropwhile(
+            lambda each: _BEFORE_HEADER.fullmatch(each[1]), enumerate(file, 1)
         )
-        delimiter, names = max(splits, key=lambda split: (key in split[1], len(split[1])))
-        if names.count(key) != 1:
-            fault = "has no column" if key not in names else "has more than one column"
-            fix = f"Set text_key under [train]. {suggest(key, [name[:40] for name in names])}"
-            raise InputError(f"{shown(path)}, line {first}: the header {fault} '{key}'. {fix}")
+        first, header = next(lines, (1, ""))
+        splits = {each: next(csv.reader([header], delimiter=each), []) for each in DELIMITERS}
+        delimiter = max(splits, key=lambda d: (bool(_columns(splits[d], key)), len(splits[d])))
+        names = splits[delimiter]
+        if len(columns := _columns(names, key)) != 1:
+            fault = "has more than one column" if columns else "has no column"
+            known = suggest(key, [name[:40] for name in names]) if names else ""
+            raise InputError(
+                f"{shown(path)}, line {first}: the header {fault} '{key}'. Begin the file with the "
+                f"columns' names, and set text_key under [train]. {known}".rstrip()
+            )
+        is_spaced = f"{delimiter} " in header
         readable = (_readable(line, path, number) for number, line in lines)
-        rows = csv.reader(readable, delimiter=delimiter, strict=True)
+        rows = csv.reader(readable, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         try:
             # Files that were joined repeat their header.
             for row in (row for row in rows if any(map(str.strip, row)) and row != names):
@@ -84,12 +89,17 @@ def cells(path: Path, key: str) -> Iterator[str]:
                     raise csv.Error(f"it has {len(row)} cells, and the header {len(names)}")
                 if delimiter == "\t" and any(_swallows_rows(cell, len(names)) for cell in row):
                     raise csv.Error("a quote that opens a cell runs on over the next rows")
-                yield from filter(None, [row[names.index(key)]])
+                yield from filter(None, [row[columns[0]]])
         except csv.Error as error:
             raise InputError(
                 f"{shown(path)}, line {first + rows.line_num}: {error}. Put each text in double "
                 "quotes, and double those inside it."
             ) from None
+
+
+def _columns(names: list[str], key: str) -> list[int]:
+    exact = [at for at, name in enumerate(names) if name == key]
+    return exact or [at for at, name in enumerate(names) if name.strip(' "').lower() == key.lower()]
 
 
 def _swallows_rows(cell: str, columns: int) -> bool:
