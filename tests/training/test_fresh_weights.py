@@ -85,3 +85,17 @@ def test_a_rule_that_goes_round_the_models_children_is_refused():
     model.reset_parameters = lambda: nn.init.zeros_(layer.weight)
     with pytest.raises(InputError, match="through a list or a closure"):
         dict(initial_tensors(model, 0))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "mixtral"])
+def test_a_change_to_a_hugging_face_model_on_the_meta_device_is_warned_of(kind, recwarn):
+    pytest.importorskip("transformers")
+    from experiments.fresh_weights import small_model
+
+    weights = dict((model := small_model(kind)).named_parameters())
+    warn_of_defaults(model, weights)
+    assert not [each for each in recwarn if "meta device" in str(each.message)]
+    name = next(name for name in weights if name.endswith(("c_proj.weight", "o_proj.weight")))
+    nn.init.zeros_(weights[name])
+    with pytest.warns(UserWarning, match=f"{name} was changed on the meta device"):
+        warn_of_defaults(model, weights)

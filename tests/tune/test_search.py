@@ -20,7 +20,7 @@ from piper.schedules.families import FAMILIES
 from piper.schedules.strategy import Strategy
 from profiles import Cluster, load_profile, overlay
 from sim import simulate
-from tests.odd_models import Stack
+from tests.oracle import tokens, transformer
 from tune.estimates.estimator import Estimator
 from tune.estimates.shortening import shortened
 from tune.search import evaluate, pool
@@ -142,7 +142,7 @@ def test_bounds_are_sound_and_estimates_are_near(name, dtype):
         real = simulate(compile_subject(posed.subject, estimator.strategy(point)), posed.cluster)
         estimate = estimator(point)
         assert 0 < estimate.least_bytes <= real.peak_memory_bytes
-        assert 0.85 < estimate.step_seconds / real.step_seconds < 1.2
+        assert 0.89 < estimate.step_seconds / real.step_seconds < 1.2
         assert 0.75 < estimate.peak_memory_bytes / real.peak_memory_bytes < 1.05
 
 
@@ -252,13 +252,21 @@ def test_builders_of_one_name_are_both_tried():
     assert found.exhausted and {c.strategy.schedule for c in found.candidates} == {*builders}
 
 
-def test_a_model_that_mixes_samples_tries_recomputing_in_order_to_fit():
-    model = Stack(lambda self, layer, x, first: layer(x - x.mean(0)).tanh().sin().cos().exp())
-    mixing, fixed = capture_subject(model, (torch.zeros(4096, 6).double(),) * 2), {"pp": 1}
+class Rooted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = transformer()
+
+    def forward(self, ids, labels):
+        return self.inner(ids, labels).sqrt()
+
+
+def test_a_model_that_mixes_samples_recomputes_in_order_to_fit():
+    mixing, fixed = capture_subject(Rooted(), tokens(0, 256)), {"pp": 1}
+    assert mixing.model.mixes_samples
     roomy = search(Problem(mixing, Cluster(H100), 1, fixed), Budget(1)).candidates[0]
     tight = problem(1, usable_bytes=0.9 * roomy.predicted.peak_memory_bytes).cluster
-    trials = search(Problem(mixing, tight, 1, fixed)).trials
-    assert {"selective", "full"} <= {trial.point["recompute"] for trial in trials}
+    assert search(Problem(mixing, tight, 1, fixed)).candidates[0].strategy.recompute != "none"
 
 
 def test_a_refused_degree_costs_no_trial():

@@ -13,6 +13,7 @@ from typing import Literal
 import torch
 
 from piper.capture.splitting.rows import Call, MixesError, RowOrder, Rows, batch_dims, rows_per_unit
+from piper.capture.splitting.rules import rows_of
 from piper.ir.kernels.graph import Graph, Op, Ref, Spec, Sym, leaves
 from piper.ir.kernels.traits import overload
 from piper.ir.mesh import divisors
@@ -235,7 +236,7 @@ class _Follower:
                 "mixed", joined, call.op, "gives each sample a figure of the whole batch"
             )
         try:
-            rows = call.rows_of(value)
+            rows = rows_of(call, value)
         except MixesError:
             if call.op.traits.samples == "unknown":
                 return _faulty("mixed", joined, call.op, "is not known to keep samples apart")

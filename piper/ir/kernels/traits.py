@@ -25,7 +25,7 @@ ShardingRule = Literal[
     "none", "new", "pointwise", "rearrange", "along", "stack", "matmul", "attention", "embedding",
     "token_scores", "dispatch", "combine",
 ]  # fmt: skip
-# The rules of `piper/capture/splitting/rows.py`. A batch is never split across an `unknown` op.
+# The rules of `piper/capture/splitting/rules.py`. No batch is split across an `unknown` op.
 SampleRule = Literal[
     "unknown", "each", "fill", "arange", "along", "leading", "matrices", "lookup", "distances",
     "batch_norm", "loss", "matmul", "attention", "view", "strided", "repeat", "cat", "slice",

@@ -1,10 +1,13 @@
 """What can be told of a constructor that ran on the meta device, where its values are lost."""
 
 import inspect
+import itertools
 import warnings
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 from torch import nn
+
+from piper.capture.huggingface import pretrained_modules
 
 # The methods by which a module can do its initialisation again.
 RULES = ("reset_parameters", "_reset_parameters")
@@ -24,6 +27,9 @@ def never_initialised(pretrained: nn.Module) -> list[nn.Parameter]:
 
 def warn_of_defaults(model: nn.Module, blank: Container[str]) -> None:
     """Not all that a constructor does to weights on the meta device leaves a trace."""
+    for name in itertools.islice(filter(blank.__contains__, _changed_since_built(model)), 1):
+        message = f"{name} was changed on the meta device, where that has no effect."
+        warnings.warn(f"{message} It starts as transformers initialises it.", stacklevel=2)
     for path, module in model.named_modules():
         if has_rule(module) or module.__module__.startswith("transformers."):
             if not path:
@@ -35,6 +41,16 @@ def warn_of_defaults(model: nn.Module, blank: Container[str]) -> None:
                 stacklevel=2,
             )
             return
+
+
+def _changed_since_built(model: nn.Module) -> Iterator[str]:
+    """A Hugging Face model's matrix is written once as it is built, and its padding row again."""
+    inner = {module for outer in pretrained_modules(model) for module in outer.modules()}
+    owners = {id(p): m for m in reversed([*model.modules()]) for p in m.parameters(recurse=False)}
+    for name, weight in model.named_parameters():
+        writes = 1 + (getattr(owner := owners[id(weight)], "padding_idx", None) is not None)
+        if owner in inner and weight.dim() == 2 and weight._version > writes:
+            yield name
 
 
 def is_users(module: nn.Module) -> bool:
