@@ -6,8 +6,7 @@ from piper.capture.subject import Subject
 from piper.compiler.auto import planner
 from piper.compiler.auto.prices import Pricer
 from piper.compiler.auto.probes import Probes
-from piper.compiler.compile import compile_subject
-from piper.compiler.programs import AnyStrategy
+from piper.compiler.programs import AnyStrategy, probe_of, verified
 from piper.frameworks.catalogue import Framework
 from piper.ir import instructions as ir
 from piper.ir.analysis.memory import ADAM_STATES
@@ -39,8 +38,23 @@ def compile_for_cluster(
     named families are simulated against each other, unless `quick`. `costs` takes the place of the
     profile's prices.
     """
+    return verified(
+        draft_for_cluster(subject, strategy, cluster, optimizer_states, costs=costs, quick=quick)
+    )
+
+
+def draft_for_cluster(
+    subject: Subject,
+    strategy: AnyStrategy,
+    cluster: Cluster,
+    optimizer_states: int,
+    *,
+    costs: Costs | None = None,
+    quick: bool = False,
+) -> Program:
+    """The same plans before they are verified, which will do for a simulation."""
     if not isinstance(strategy, Strategy) or strategy.schedule != "auto":
-        return compile_subject(subject, strategy)
+        return probe_of(subject.model, subject.form.samples, strategy)
     costs = costs or Costs(cluster)
 
     def step_seconds(program: Program) -> float:

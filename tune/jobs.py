@@ -26,11 +26,14 @@ from tune.report.pictures import write_pictures
 from tune.result import Result, Size
 from tune.search.journal import journal_at
 from tune.search.loop import Budget
+from tune.search.processes import start_server
 from tune.searching import searched
 from tune.setting import TuningSetup, setting_of
 from tune.validate.validator import Validator
 
 _MOST_DEVICES = 2**20
+# From so many devices on, a search is likely to be worth processes, whatever its model.
+_LARGE_CLUSTER = 64
 
 
 @collector_seldom()
@@ -65,6 +68,9 @@ def tune_job(
         check_alike(job, baseline)
     with contextlib.ExitStack() as stack:
         storage = stack.enter_context(_storage(job, folder))
+        is_large = job.cluster.profile != LOCAL and (job.cluster.devices or 0) >= _LARGE_CLUSTER
+        if is_large and budget.cores > 1 and trials != 0 and not address:
+            start_server()
         job, logged = calibrated(job, folder)
         setting = stack.enter_context(setting_of(job, launcher, address, _start(job, baseline)))
         own = rival = None

@@ -62,6 +62,8 @@ def searched(
         raise job.places.error("", explain_no_fit(problem, found.trials))
     candidates = found.candidates
     candidates = _repriced(evaluator, candidates, stale) if candidates else candidates
+    if candidates:
+        evaluator.program(candidates[0].strategy)  # which verifies the winner
     if rival:
         candidates = ranked(
             [rival, *(each for each in candidates if each.predicted != rival.predicted)]

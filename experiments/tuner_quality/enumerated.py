@@ -13,6 +13,7 @@ import pickle
 import random
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,9 @@ class StoredEvaluator(Evaluator):
         if path and path.exists():
             self.verdicts, self.predictions = pickle.loads(path.read_bytes())
         for strategy in (s for s in self.strategies if s not in self.verdicts):
-            seen = self.verdicts[strategy] = evaluator.inspect(strategy)
+            seen = evaluator.inspect(strategy)
+            least = evaluator.least_seconds(strategy) if seen.outcome == "fits" else 0.0
+            self.verdicts[strategy] = replace(seen, least_seconds=least)
             if seen.fingerprint and seen.fingerprint not in self.predictions:
                 self.predictions[seen.fingerprint] = evaluator.predict(strategy)
         if path:
@@ -88,6 +91,9 @@ class StoredEvaluator(Evaluator):
 
     def inspect(self, strategy: Strategy) -> Verdict:
         return self.verdicts[strategy]
+
+    def least_seconds(self, strategy: Strategy) -> float:
+        return self.verdicts[strategy].least_seconds
 
     def predict(self, strategy: Strategy) -> Predicted:
         return self.predictions[self.verdicts[strategy].fingerprint]

@@ -8,7 +8,7 @@ from piper.capture.batch import Batch, LossWeight
 from piper.capture.subject import Subject, capture_subject
 from piper.compiler.auto.planner import plan_auto
 from piper.compiler.auto.prices import nominal_prices
-from piper.compiler.programs import AnyStrategy, program_of
+from piper.compiler.programs import AnyStrategy, program_of, verified
 from piper.ir.kernels.precision import AnyDtype
 from piper.ir.plan import Program
 from piper.schedules.strategy import Strategy
@@ -42,5 +42,5 @@ def compile(
 def compile_subject(subject: Subject, strategy: AnyStrategy) -> Program:
     model, samples = subject.model, subject.form.samples
     if isinstance(strategy, Strategy) and strategy.schedule == "auto":
-        return plan_auto(model, samples, strategy, nominal_prices)
+        return verified(plan_auto(model, samples, strategy, nominal_prices))
     return program_of(model, samples, strategy)

@@ -19,12 +19,14 @@ from piper.schedules.strategy import Strategy
 AnyStrategy = Strategy | Sequence[Mapping[str, Any]] | str | os.PathLike[str]
 
 
-@collector_off()
 def program_of(
     model: Model, global_batch: int, strategy: AnyStrategy, added: Sequence[Mapping[str, Any]] = ()
 ) -> Program:
-    """`added` are directives that follow the strategy's own."""
-    program = probe_of(model, global_batch, strategy, added)
+    return verified(probe_of(model, global_batch, strategy, added))
+
+
+@collector_off()
+def verified(program: Program) -> Program:
     verify(program.plans)
     return program
 
@@ -33,7 +35,10 @@ def program_of(
 def probe_of(
     model: Model, global_batch: int, strategy: AnyStrategy, added: Sequence[Mapping[str, Any]] = ()
 ) -> Program:
-    """Plans to read costs from. They are not verified, so no worker may run them."""
+    """Plans to read costs from. No worker may run them until they are `verified`.
+
+    `added` are directives that follow the strategy's own.
+    """
     entries = _entries(strategy, model) + parse(added, "the strategy")
     return lower(apply(model, entries), global_batch, tuple(entry.raw for entry in entries))
 
@@ -45,9 +50,7 @@ def evaluation_of(program: Program, trained: Model, evaluated: Model) -> Program
     """
     entries = parse(program.directives, "the schedule")
     dag, trained_as = apply(evaluated, entries), apply(trained, entries)
-    evaluation = lower(dag, program.global_batch, program.directives, trained_as)
-    verify(evaluation.plans)
-    return evaluation
+    return verified(lower(dag, program.global_batch, program.directives, trained_as))
 
 
 def _entries(strategy: AnyStrategy, model: Model) -> list[Entry]:

@@ -1,9 +1,9 @@
 """From a point to its stages and its estimate: the probes' layers, replayed as a pipeline."""
 
-import dataclasses
 import functools
 import itertools
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,26 +12,21 @@ import numpy as np
 from piper.errors import InputError, PlanError
 from piper.ir.mesh import Mesh
 from piper.ir.traffic import Use
-from piper.schedules.auto.replay import replay
-from piper.schedules.auto.search import quick_order
 from piper.schedules.auto.workload import PassCost, Stage, Workload
-from piper.schedules.families import FAMILIES, build
 from piper.schedules.strategy import Strategy
 from profiles import Cluster
 from profiles.collectives import Spread, transfer_cost
 from profiles.communicators import communicator_bytes
 from tune.estimates.probes import LayerCosts, Probe, Prober
+from tune.estimates.replaying import least_seconds, replayed
 from tune.space.points import Point, key_of
 from tune.space.problem import Problem
-from tune.space.staging import AUTO, StageSplit, Staging, modes_in
+from tune.space.staging import StageSplit, Staging, modes_in
 
 PIPELINE_DECISIONS = (
     "schedule", "virtual_stages", "stage_layers", "in_flight", "recompute", "recomputed",
 )  # fmt: skip
 """Points that differ only in these share their probes, and so are quick to estimate."""
-# A pipeline with more microbatches for each rank than the last of these is replayed with these
-# many. It is then in its steady state, in which each further microbatch adds the same.
-_REPLAYED = (2, 4)
 # A probe has a few small ops that the whole model lacks, where its layers were joined.
 _SAFETY = 0.97
 # What the compiler will refuse is tried last, and its trial gives the reason.
@@ -41,7 +36,7 @@ _REFUSED_SECONDS = 1e6
 class StepEstimate(NamedTuple):
     """`resident_bytes` and `least_bytes` are bounds, as means over the pipeline's ranks: the state,
     and that with one microbatch's activations. `entries` is roughly the length of all plans.
-    `even_seconds` is the step if its passes were spread evenly over the ranks, and none waited."""
+    `even_seconds` is the step if its layers were spread as evenly as can be, and no rank waited."""
 
     step_seconds: float = 1.0
     peak_memory_bytes: float = 1.0
@@ -57,6 +52,32 @@ class StepEstimate(NamedTuple):
         return math.log(self.peak_memory_bytes / max(self.usable_memory_bytes, 1))
 
 
+class _Pipeline(NamedTuple):
+    """A point before its replay. The times in `unreplayed` are the update's, and the passes' if
+    they were even. `resting_bytes` are by rank, and `working_seconds` the busiest one's."""
+
+    stages: StageSplit
+    workload: Workload
+    unreplayed: StepEstimate
+    resting_bytes: Any
+    working_seconds: float
+    drain_seconds: float
+    host_share: float
+
+    def estimate(
+        self, reduced: float, busy: float, peaks: Sequence[float], drains: bool = True
+    ) -> StepEstimate:
+        # While a rank waits for another, its host launches ahead. So bubbles pass at a GPU's pace.
+        ahead = self.host_share * max(busy - self.working_seconds, 0.0)
+        seconds = max(reduced, busy + drains * self.drain_seconds) - ahead
+        update, even = self.unreplayed.step_seconds, self.unreplayed.even_seconds
+        return self.unreplayed._replace(
+            step_seconds=max(float(seconds + update), 1e-12),
+            peak_memory_bytes=max(float((self.resting_bytes + peaks).max()), 1.0),
+            even_seconds=max(float(min(even, seconds) + update), 1e-12),
+        )
+
+
 class Estimator:
     """For a directive file, or a model that cannot be split, it expects the same of every point."""
 
@@ -65,12 +86,29 @@ class Estimator:
         self.informed = "directives" not in problem.given and not problem.model.mixes_samples
         self.prober = Prober(problem)
         self._known: dict[Any, StepEstimate | None] = {}
+        self._least: dict[Any, float] = {}
+        self._pipelines: dict[Any, _Pipeline | StepEstimate | None] = {}
 
     def __call__(self, point: Point) -> StepEstimate | None:
         """None if the compiler refuses the point's probe."""
         if (key := key_of(point)) not in self._known:
             self._known[key] = self._estimate(point) if self.informed else StepEstimate()
         return self._known[key]
+
+    def least_seconds(self, point: Point) -> float:
+        """A bound on the point's estimate, which takes no replay."""
+        if (key := key_of(point)) not in self._least:
+            found = self._pipeline(point) if self.informed else StepEstimate()
+            if isinstance(found, _Pipeline):
+                least = least_seconds(found.workload, found.stages.schedule)
+                found = found.estimate(least, least, [0.0], drains=False)
+            self._least[key] = found.step_seconds if found else math.inf
+        return self._least[key]
+
+    @property
+    def findings(self) -> tuple[dict[Any, Any], ...]:
+        """All that it has worked out. Another estimator of the same problem may add to these."""
+        return self._known, self._least, self.prober.known, self.prober.refusals
 
     def floor_seconds(self, points: Iterable[Point]) -> float:
         """The least that the model's kernels take in any of these layouts, if they are spread
@@ -108,6 +146,21 @@ class Estimator:
         return self._staging.stages(point, seconds)
 
     def _estimate(self, point: Point) -> StepEstimate | None:
+        if not isinstance(found := self._pipeline(point), _Pipeline):
+            return found
+        stages = found.stages
+        try:
+            reduced, busy, *peaks = replayed(found.workload, stages.schedule, stages.virtual_stages)
+        except (InputError, PlanError):
+            reduced, busy, peaks = _REFUSED_SECONDS, 0.0, [0.0]
+        return found.estimate(reduced, busy, peaks)
+
+    def _pipeline(self, point: Point) -> _Pipeline | StepEstimate | None:
+        if (key := key_of(point)) not in self._pipelines:
+            self._pipelines[key] = self._laid_out(point)
+        return self._pipelines[key]
+
+    def _laid_out(self, point: Point) -> _Pipeline | StepEstimate | None:
         strategy, cluster = self._staging.strategy(point, None), self._problem.untimed_cluster
         if not (probes := self._probes(point, strategy)):
             return None
@@ -133,27 +186,38 @@ class Estimator:
             timed.append(Stage(home[0], f, b, bi, bw, hop_seconds, state_bytes * rate))
         room = tuple((usable - resting).tolist())
         workload = Workload(tuple(timed), count, room, strategy.in_flight or math.inf)
-        try:
-            reduced, busy, *peaks = _replayed(workload, stages)
-        except (InputError, PlanError):
-            reduced, busy, peaks = _REFUSED_SECONDS, 0.0, [0.0]
-        # While a rank waits for another, its host launches ahead. So bubbles pass at a GPU's pace.
-        working = [*map(workload.busy_seconds, range(strategy.pp))]
-        ahead = probe.host_share * max(busy - max(working), 0.0)
         # The end of the step grows with the state, of which the probe had only a few layers'.
         share = state / probe.state_bytes
-        seconds = max(reduced, busy + probe.drain_seconds * min(share[0], 1)) - ahead
         update = share.max() * probe.update_seconds + cluster.profile.host.step_seconds.value
         kept = sum(layer.passes[0].kept_bytes for layer in [*probes.values()][-1].layers[1:-2])
-        return StepEstimate(
-            max(float(seconds + update), 1e-12),
-            max(float((resting + peaks).max()), 1.0),
+        working = [*map(workload.busy_seconds, range(strategy.pp))]
+        unreplayed = StepEstimate(
+            float(update),
+            0.0,
             usable,
             probe.resident_bytes / strategy.pp,
             _SAFETY * (probe.resident_bytes + max(kept, 0)) / strategy.pp,
             count * sum(cost.entries for cost in costs),
-            max(float(min(np.mean(working), seconds) + update), 1e-12),
+            sum(working) / strategy.pp * _imbalance(probe, strategy.pp),
         )
+        drain = probe.drain_seconds * min(share[0], 1)
+        return _Pipeline(
+            stages, workload, unreplayed, resting, max(working), drain, probe.host_share
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _imbalance(probe: Probe, ranks: int) -> float:
+    """The least that the busiest rank has over its even share, since layers are not divided."""
+    _, *layers, head = seconds = _layer_seconds(probe)
+    if ranks == 1 or not layers or not (usual := statistics.median(layers)):
+        return 1.0
+    count = sum(layer >= _SAFETY * usual for layer in layers)
+    busiest = min(
+        max(head + beside * usual, -((beside - count) // (ranks - 1)) * usual)
+        for beside in range(count // ranks + 1)
+    )
+    return max(busiest * ranks / sum(seconds), 1.0)
 
 
 @functools.lru_cache(maxsize=256)
@@ -186,33 +250,6 @@ def _chained(costs: Sequence[PassCost]) -> PassCost:
     held = itertools.accumulate(kept[:-1], initial=0)
     peak = max(before + peak for before, peak in zip(held, peaks, strict=True))
     return PassCost(sum(seconds), sum(kept), peak, sum(exposed))
-
-
-def _replayed(workload: Workload, stages: StageSplit) -> list[float]:
-    """The time up to the last reduction and up to the last pass, and each rank's peak in bytes."""
-
-    def figures(microbatches: int) -> Any:
-        shorter = dataclasses.replace(workload, microbatches=microbatches)
-        if stages.schedule == AUTO:
-            found = quick_order(shorter).estimate
-        else:
-            order = _order(stages.schedule, workload.ranks, microbatches, stages.virtual_stages)
-            found = replay(shorter, order)
-        return np.array([found.seconds, max(found.span_seconds), *found.peak_bytes])
-
-    few, more = (each * workload.ranks for each in _REPLAYED)
-    if workload.microbatches <= more or stages.schedule not in (AUTO, *FAMILIES):
-        return list(figures(workload.microbatches))
-    longer = figures(more)
-    growth = (longer - figures(few)) * (workload.microbatches - more) / (more - few)
-    if stages.schedule == AUTO:  # which keeps within its memory
-        growth[2:] = 0
-    return list(longer + growth)
-
-
-@functools.lru_cache(maxsize=256)
-def _order(schedule: Any, ranks: int, microbatches: int, virtual_stages: int | None) -> Any:
-    return build(schedule, ranks, microbatches, virtual_stages).slots
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,10 +4,9 @@ A probe is compiled from the strategy itself, less its pipeline. So whatever a f
 layer's kernels, communication or memory shows in the probe, with no code for that field here.
 """
 
-import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -87,7 +86,7 @@ class Prober:
         self.refusals: dict[str, str] = {}
         self._problem = problem
         self._forms = (shortened(problem.model), whole(problem.model))
-        self._run = functools.cache(self._run_or_refuse)
+        self.known: dict[Hashable, Probe | None] = {}
 
     def probe(self, strategy: Strategy, recompute: str, devices_per_node: int) -> Probe | None:
         """The probe of a pipeline rank of `strategy` that has so many devices on each node."""
@@ -101,7 +100,9 @@ class Prober:
             **({"recompute_layers": None, "recompute_every": 1} if recompute == "none" else {}),
             streams={kind: name for kind, name in strategy.streams.items() if kind != "pp"},
         )
-        return self._run(alone, samples, devices_per_node)
+        if (key := (alone, samples, devices_per_node)) not in self.known:
+            self.known[key] = self._run_or_refuse(*key)
+        return self.known[key]
 
     def _run_or_refuse(self, strategy: Strategy, samples: int, per_node: int) -> Probe | None:
         cluster, conditions = self._problem.untimed_cluster, self._problem.conditions

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from piper.collector import collector_off
+from piper.compiler.programs import verified
 from piper.errors import InputError, PlanError
 from piper.frameworks.common.rules import facts_of
 from piper.frameworks.strategies import as_run
@@ -14,7 +15,7 @@ from piper.schedules.strategy import Strategy
 from profiles import Cluster
 from sim import Prediction, lower_bound_seconds, simulate
 from sim.memory import host_memory
-from sim.planning import compile_for_cluster, memory_of
+from sim.planning import draft_for_cluster, memory_of
 from tune.candidates import Predicted
 from tune.search.fingerprint import fingerprint
 from tune.space.problem import Problem
@@ -64,34 +65,38 @@ class Evaluator:
     def __init__(self, problem: Problem, pricing: Pricing | None = None) -> None:
         self._problem, self._pricing = problem, pricing
         self._latest: tuple[Strategy, Program] | None = None
+        self._verified: Program | None = None
 
     @property
     def problem(self) -> Problem:
         return self._problem
 
     def program(self, strategy: Strategy) -> Program:
+        """Verified plans. Trials skip the verifier, which takes as long as compiling does."""
+        program = self._draft(strategy)
+        if self._verified is not program:
+            self._verified = verified(program)
+        return program
+
+    def _draft(self, strategy: Strategy) -> Program:
         if self._latest is None or self._latest[0] != strategy:
-            problem, self._latest = self._problem, None
+            problem, self._latest, self._verified = self._problem, None, None
             cluster, states = problem.untimed_cluster, problem.optimizer_states
+            as_given = as_run(strategy, problem.framework)
             with collector_off():
-                program = compile_for_cluster(
-                    problem.subject,
-                    as_run(strategy, problem.framework),
-                    cluster,
-                    states,
-                    quick=True,
-                )
+                program = draft_for_cluster(problem.subject, as_given, cluster, states, quick=True)
             self._latest = strategy, program
         return self._latest[1]
 
     def inspect(self, strategy: Strategy) -> Verdict:
         try:
-            program = self.program(strategy)
+            # A user's own directives are likelier to be at fault than a builder's.
+            program = self.program(strategy) if strategy.directives else self._draft(strategy)
         except InputError as error:
             return Verdict("refused", reason=str(error))
         except PlanError as error:
             return Verdict("faulty", reason=f"{strategy.as_dict()}: {error}")
-        problem, least = self._problem, 0.0
+        problem = self._problem
         for fault in problem.faults(facts_of(strategy, program)):
             return Verdict("refused", reason=fault)
         if not (
@@ -101,11 +106,16 @@ class Evaluator:
         ).fits:
             return Verdict("refused", reason=f"Offloading takes {host}. Raise host_memory_gib.")
         peak, usable = self._memory_bytes(program)
-        if peak <= usable and not self._pricing:
-            least = lower_bound_seconds(program, problem.cluster, **problem.conditions)
         entries = sum(len(plan.entries) for plan in program.plans)
         outcome: Outcome = "fits" if peak <= usable else "too large"
-        return Verdict(outcome, fingerprint(program), peak, least, entries, usable)
+        return Verdict(outcome, fingerprint(program), peak, 0.0, entries, usable)
+
+    def least_seconds(self, strategy: Strategy) -> float:
+        """A time that its simulation cannot beat; 0 if its kernels have yet to be timed."""
+        program, problem = self._draft(strategy), self._problem
+        if self._pricing:
+            return 0.0
+        return lower_bound_seconds(program, problem.cluster, **problem.conditions)
 
     def predict(self, strategy: Strategy) -> Predicted:
         return Predicted.of(self.prediction(strategy))
@@ -113,7 +123,7 @@ class Evaluator:
     def prediction(
         self, strategy: Strategy, *, timeline: bool = False, cluster: Cluster | None = None
     ) -> Prediction:
-        program = self.program(strategy)
+        program = self._draft(strategy)
         cluster = cluster or self.cluster_for(program)
         with collector_off():
             return simulate(program, cluster, timeline=timeline, **self._problem.conditions)

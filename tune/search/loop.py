@@ -1,6 +1,7 @@
 """The search: ask the study for a strategy, compile and simulate it, and tell the study."""
 
 import contextlib
+import functools
 import math
 import time
 from collections import deque
@@ -31,8 +32,8 @@ _LEAST_AT_ONCE, _AT_ONCE_SHARE = 4, 1 / 8
 # The table shows so many different strategies, so none that may be among them is ruled out.
 _LEAST_PLACES = 5
 # A trial's work is the entries of its plans, and so many for each chunk of the model. The usual
-# search ends after about two core-minutes of that, but not before it has had its first rounds.
-_WORK_PER_CHUNK, _USUAL_WORK, _LEAST_TRIALS = 100, 5_000_000, 20
+# search ends after about 20 core-seconds of that, but not before it has had its opening.
+_WORK_PER_CHUNK, _USUAL_WORK, _LEAST_TRIALS = 100, 1_200_000, 8
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,6 @@ def search(
     """Go on from the trials of `study`, and add to it. The seed alone decides what is tried."""
     codec, estimator = Codec(problem, valid_space(problem)), Estimator(problem)
     study = study or optuna.create_study()
-    study.sampler = sampler = GuidedSampler(problem, codec, estimator, seed)
     trials, unfinished = codec.finished(study), deque(interrupted(study))
     # Strategies that wait in the study's queue are all simulated, whatever the budget.
     queued = len(study.get_trials(deepcopy=False, states=[TrialState.WAITING]))
@@ -103,6 +103,10 @@ def search(
     most = _SPARE_TRIALS + (1 + _SPARE_SHARE) * budget.simulations
     cores = min(budget.cores, _at_once(min(most, 1e6)))
     asked: deque[optuna.Trial] = deque()
+    evaluator = evaluator or Evaluator(problem)
+    pool = TrialPool(problem, evaluator, cores, simulated, budget.address)
+    prepare = functools.partial(pool.prepare, estimator)
+    study.sampler = sampler = GuidedSampler(problem, codec, estimator, seed, prepare)
 
     def strategy_of(trial: optuna.Trial) -> Strategy:
         point, known = codec.suggested(trial), trial.user_attrs
@@ -111,12 +115,10 @@ def search(
     def has_more(number: int) -> bool:
         each = _WORK_PER_CHUNK * len(problem.model.chunks)
         work = sum(each + trial.entries for trial in trials) * number / (len(trials) or 1)
-        spent = simulated and number >= _LEAST_TRIALS + budget.places and work > budget.work
+        spent = simulated and number >= max(_LEAST_TRIALS, budget.places) and work > budget.work
         return not spent and len(asked) < _at_once(number) and bool(sampler.next_point(study))
 
-    with contextlib.closing(
-        TrialPool(problem, evaluator or Evaluator(problem), cores, simulated, budget.address)
-    ) as pool:
+    with contextlib.closing(pool):
         while (seconds := budget.deadline - time.monotonic() if simulated else math.inf) > 0:
             number = len(trials) + len(asked)
             left = min(budget.simulations - len(simulated) - len(asked), most - number)

@@ -2,13 +2,14 @@
 
 import functools
 import gc
+import itertools
 import math
 import pickle
 import time
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
@@ -16,9 +17,13 @@ from piper.collector import collector_seldom
 from piper.progress import note
 from piper.schedules.strategy import Strategy
 from tune.candidates import Predicted
+from tune.estimates.estimator import Estimator
 from tune.search.evaluate import Evaluator, Verdict
 from tune.search.processes import Processes, packed, room_for_processes
+from tune.search.starts import Starts, Task
 from tune.search.trials import Bar, run_trial
+from tune.space.diagnosis import valid_space
+from tune.space.neighbours import Neighbours
 from tune.space.problem import Problem
 
 if TYPE_CHECKING:
@@ -55,7 +60,8 @@ class TrialPool:
         """Start processes, if so many more trials or seconds of them are worth it."""
         work = min(trials * sum(self._seconds) / len(self._seconds), seconds)
         count = int(min(self._cores, trials, math.inf if self._address else room_for_processes()))
-        if self._processes or count < 2 or work < _WORTH_PROCESSES_SECONDS:
+        is_worth = count > 1 and work >= _WORTH_PROCESSES_SECONDS
+        if self._processes or trials < 1 or not (is_worth or self._address):
             return
         if self._address:
             from piper.cluster.ray_tasks import RayProcesses
@@ -66,6 +72,18 @@ class TrialPool:
         self._packed = packed(self._problem)
         for _ in range(self._processes.count):
             self._processes.send(_load, self._packed)
+
+    def prepare(self, estimator: Estimator, tasks: list[Task]) -> None:
+        """Have the processes work out the estimates that these tasks will ask for."""
+        # A user's builder would come back as another object.
+        is_own = any(map(callable, self._problem.given.get("schedule", ())))
+        if not self._processes or len(tasks) < 2 or is_own:
+            return
+        sent = [self._processes.send(_estimated, self._packed, task) for task in tasks]
+        for future in filter(None, sent):
+            if not future.exception():
+                for known, new in zip(estimator.findings, future.result(), strict=True):
+                    known.update(new)
 
     def submit(self, strategy: Strategy, bar: Bar) -> None:
         future = None
@@ -103,8 +121,25 @@ def _evaluator_of(problem: bytes) -> Evaluator:
     return evaluator
 
 
+@functools.cache
+def _starts_of(packed: bytes) -> tuple[Starts, Estimator]:
+    problem = _evaluator_of(packed).problem
+    estimator = Estimator(problem)
+    return Starts(problem, Neighbours(valid_space(problem)), estimator), estimator
+
+
 def _load(problem: bytes) -> None:
     _evaluator_of(problem)
+
+
+@collector_seldom()
+def _estimated(problem: bytes, task: Task) -> list[dict[Any, Any]]:
+    """What the task adds to this process's findings."""
+    (starts, estimator), (name, *arguments) = _starts_of(problem), task
+    before = [*map(len, estimator.findings)]
+    getattr(starts, name)(*arguments)
+    pairs = zip(estimator.findings, before, strict=True)
+    return [dict(itertools.islice(known.items(), count, None)) for known, count in pairs]
 
 
 @collector_seldom()

@@ -9,8 +9,10 @@ import types
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from dataclasses import replace
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest import mock
 
 import cloudpickle
 import psutil
@@ -31,14 +33,26 @@ def packed(problem: Problem) -> bytes:
     return cloudpickle.dumps(replace(problem, subject=subject))
 
 
-class Processes:
-    """They start afresh, since autograd refuses to run in a fork on a host with GPUs."""
+def start_server() -> None:
+    """Processes are forked from a server, which imports the slow packages once, and may do so while
+    the driver captures. In a fork of the driver, autograd refuses to run on a host with GPUs."""
+    forkserver.set_forkserver_preload(["torch._dynamo", "optuna"])
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        # Files in the working folder must not hide the packages.
+        with mock.patch.dict(os.environ, PYTHONSAFEPATH="1"):
+            forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
+
+class Processes:
     def __init__(self, count: int) -> None:
         self.count, self._others = count, {*multiprocessing.active_children()}
         # The processes end when this pipe closes, as it also does if the driver is killed.
         self._their_end, self._own_end = multiprocessing.Pipe(duplex=False)
-        context = multiprocessing.get_context("spawn")
+        start_server()
+        context = multiprocessing.get_context("forkserver")
         self._executor = ProcessPoolExecutor(count, context, _end_with, (self._their_end,))
 
     def send(self, function: Callable[..., Any], *arguments: Any) -> Future[Any] | None:

@@ -13,7 +13,7 @@ from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from tune.estimates.estimator import PIPELINE_DECISIONS, Estimator, StepEstimate
-from tune.search.starts import Starts
+from tune.search.starts import Starts, Task
 from tune.search.study import Codec
 from tune.search.trials import Trial
 from tune.space.neighbours import Neighbours, layout_of
@@ -33,7 +33,7 @@ _MISFIT = 0.03
 # The share by which an estimate of memory is usually off.
 _MEMORY_ERROR = 0.02
 # Among strategies that are about as fast, those that are far cheaper to simulate go first.
-_ENTRIES_PER_PERCENT = 100_000
+_ENTRIES_PER_PERCENT = 50_000
 # A turn looks at only so many neighbours of the best trials, since each needs a probe.
 _PROBED_NEIGHBOURS, _UNPROBED_NEIGHBOURS = 3, 60
 _CLIMBS, _LEANEST = 2, 4
@@ -45,11 +45,18 @@ Expectation = Callable[[Point], tuple[float, float]]
 class GuidedSampler(BaseSampler):
     """Proposes whole strategies: those near the best trials that the estimates favour."""
 
-    def __init__(self, problem: Problem, codec: Codec, estimator: Estimator, seed: int) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        codec: Codec,
+        estimator: Estimator,
+        seed: int,
+        prepare: Callable[[list[Task]], None] = lambda tasks: None,
+    ) -> None:
         self._problem, self._codec, self._estimator, self._seed = problem, codec, estimator, seed
         self._limit, self._space = problem.cluster.usable_memory_bytes, codec.space
         self._neighbours = Neighbours(self._space)
-        self._starts = Starts(problem, self._neighbours, estimator)
+        self._starts = Starts(problem, self._neighbours, estimator, prepare)
         self._proposals: dict[tuple[int, int], Point | None] = {}
         self.exhausted = False
 
@@ -141,7 +148,7 @@ class GuidedSampler(BaseSampler):
         near = (n for centre in centres for n in shuffled(self._neighbours.of(centre)) if is_new(n))
         most = _PROBED_NEIGHBOURS if self._estimator.informed else _UNPROBED_NEIGHBOURS
         may_fit = any(t.predicted for t in trials) or any(
-            self._estimator.informed and is_new(point) and expect(point)[1] < -_MEMORY_ERROR
+            self._estimator.informed and (is_new(point) or not trials) and expect(point)[1] <= 0
             for point in self._fast
         )
         pool = [

@@ -21,12 +21,28 @@ _IMPROVED = (6, 3, 1)
 # So many more points have their pipeline improved, if that could make them the best. Another order
 # or cut may save this much memory.
 _SECOND_CHANCES, _SPARABLE = 10, math.log(1.3)
+# Short of recomputing all, activations shrink to no less than one part in so many.
+_MOST_SAVED = 4
 _SWEEPS, _LEAST_GAIN = 3, 0.002
 
 
+Task = tuple[Any, ...]
+"""The name of a method of `Starts`, and its arguments."""
+
+
 class Starts:
-    def __init__(self, problem: Problem, neighbours: Neighbours, estimator: Estimator) -> None:
+    """`prepare` may run tasks in other processes, and give the estimator what they found. They are
+    then run here too, at no cost, so the processes change no result."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        neighbours: Neighbours,
+        estimator: Estimator,
+        prepare: Callable[[list[Task]], None] = lambda tasks: None,
+    ) -> None:
         self._problem, self._neighbours, self._estimator = problem, neighbours, estimator
+        self._prepare = prepare
         self._space = space = neighbours.space
         samples = space.decisions.get("samples")
         self._sizes: Sequence[Any] = samples.choices if samples else [None]
@@ -42,14 +58,17 @@ class Starts:
         if not self._estimator.informed:
             wishes = [{"samples": size} for size in self._sizes]
             return distinct(map(self._space.nearest, [*wishes, *self._layouts]))
-        paths = self._by_layout(lambda layout: [*self._until_it_fits(layout)], self._doubt)
+        paths = self._by_layout(self._until_it_fits, self._doubt)
         if (near := self._near_start()) and self._estimator(near):
             paths.insert(0, [near])
         major = [name for name in self._within_layout if self._space.decisions[name].major]
         scopes = (PIPELINE_DECISIONS, [*major, "recomputed"], self._within_layout)
         for count, names in zip(_IMPROVED, scopes, strict=True):
+            # A lone descent is shared out by its first step along each decision.
+            parts = [names] if count > 1 else [[name] for name in names]
+            self._prepare([("_descent", p[0], part) for p in paths[:count] for part in parts])
             for path in paths[:count]:
-                path[:0] = self._descent(path[0], names, self._doubt)
+                path[:0] = self._descent(path[0], names)
             if names is PIPELINE_DECISIONS:
                 self._give_second_chances(paths)
             paths.sort(key=lambda path: self._doubt(path[0]))
@@ -65,9 +84,15 @@ class Starts:
         """A layout is judged by what its pipeline could give at best, and not by its first try."""
         pairs = [(min(path, key=self._bound), path) for path in paths]
         pairs.sort(key=lambda pair: self._bound(pair[0]))
-        for point, path in pairs[:_SECOND_CHANCES]:
-            if self._bound(point) + _LEAST_GAIN < min(self._doubt(each[0]) for each in paths):
-                found = self._descent(point, PIPELINE_DECISIONS, self._doubt)
+
+        def may_win(point: Point) -> bool:
+            return self._bound(point) + _LEAST_GAIN < min(self._doubt(each[0]) for each in paths)
+
+        hopeful = [(point, path) for point, path in pairs[:_SECOND_CHANCES] if may_win(point)]
+        self._prepare([("_descent", point, PIPELINE_DECISIONS) for point, _ in hopeful])
+        for point, path in hopeful:
+            if may_win(point):
+                found = self._descent(point, PIPELINE_DECISIONS)
                 path[:] = sorted([*found, *path], key=self._doubt)
 
     def _near_start(self) -> Point | None:
@@ -93,7 +118,7 @@ class Starts:
             own = [point for point in points if point["schedule"] == schedule and point["pp"] != 1]
             if own and self._estimator(best := min(own, key=self._doubt)):
                 found[schedule] = [
-                    *self._descent(best, ["samples", "stage_layers"], self._doubt),
+                    *self._descent(best, ["samples", "stage_layers"]),
                     best,
                 ][0]
         return found
@@ -101,18 +126,17 @@ class Starts:
     def lean(self, only_to_fit: bool = False) -> list[Point]:
         """Everything sharded and recomputed, from the most memory to spare down. If that is
         `only_to_fit`, the leanest is made leaner only where that may decide it."""
-
-        def leanest(layout: Point) -> list[Point]:
-            *_, wish = self._recipes(layout)
-            return [*filter(None, [self._granted(layout, {**wish, "prefetch": 0})])]
-
         if not self._estimator.informed:
             wishes = (wish | layout for layout in self._layouts for wish in self._recipes(layout))
             return distinct(map(self._space.nearest, [*wishes][::-1]))
-        points = [path[0] for path in self._by_layout(leanest, self._fullness)]
+        points = [path[0] for path in self._by_layout(self._leanest, self._fullness)]
         if not points or (only_to_fit and not 0 < self._fullness(points[0]) < _SPARABLE):
             return points
         return [*self._descent(points[0], self._within_layout, self._fullness), *points]
+
+    def _leanest(self, layout: Point) -> list[Point]:
+        *_, wish = self._recipes(layout)
+        return [*filter(None, [self._granted(layout, {**wish, "prefetch": 0})])]
 
     def _by_layout(
         self, points_in: Callable[[Point], list[Point]], cost: Callable[[Point], float]
@@ -126,6 +150,7 @@ class Starts:
         within = (key for key, at in untried.items() if (at.get("ep"), at.get("tp")) == (node, 1))
         todo = [*dict.fromkeys([*todo, *within])]
         while todo:
+            self._prepare([(points_in.__name__, untried[key]) for key in todo])
             found = (sorted(points_in(untried.pop(key)), key=cost) for key in todo)
             paths = sorted([*paths, *filter(None, found)], key=lambda path: cost(path[0]))
             best = [path[0] for path in paths[:_FOLLOWED_LAYOUTS]]
@@ -142,12 +167,28 @@ class Starts:
             todo = [key for key in untried if key in near or not paths]
         return paths
 
-    def _until_it_fits(self, layout: Point) -> Iterator[Point]:
+    def _until_it_fits(self, layout: Point) -> list[Point]:
+        points: list[Point] = []
         for wish in self._recipes(layout):
-            if (point := self._granted(layout, wish)) and (estimate := self._estimator(point)):
-                yield point
-                if estimate.fullness <= 0:
-                    return
+            if points and self._saves_too_little(points[-1], wish):
+                continue
+            if point := self._granted(layout, wish):
+                points.append(point)
+                if self._fullness(point) <= 0:
+                    break
+        return points
+
+    def _saves_too_little(self, tried: Point, wish: Point) -> bool:
+        """Whether `wish` only recomputes more than `tried`, where that cannot make it fit."""
+        estimate = self._estimator(tried)
+        recomputes = {"recompute", "recompute_modules"} & wish.keys()
+        if not (estimate and recomputes) or wish["zero"] != tried["zero"] or "offload" in wish:
+            return False
+        if not self._estimator.informed or wish["samples"] != tried.get("samples"):
+            return False
+        room = estimate.usable_memory_bytes - estimate.resident_bytes
+        activations = estimate.peak_memory_bytes - estimate.resident_bytes
+        return room < 0 or (wish.get("recompute") != "full" and activations > _MOST_SAVED * room)
 
     def _granted(self, layout: Point, wish: Point) -> Point | None:
         """The point nearest to `wish` that compiles, or else a plainer one."""
@@ -188,18 +229,33 @@ class Starts:
             yield {**leanest, "offload": max(away, key=len)}
 
     def _descent(
-        self, start: Point, names: Sequence[str], cost: Callable[[Point], float]
+        self, start: Point, names: Sequence[str], cost: Callable[[Point], float] | None = None
     ) -> list[Point]:
-        """Improve one decision at a time. The last step comes first."""
-        path, unchanged = [start], 0
+        """Improve one decision at a time, by default in its doubt. The last step comes first."""
+        path, unchanged, cost = [start], 0, cost or self._doubt
         for name in [*names] * _SWEEPS:
-            step = min(self._neighbours.of(path[-1], [name]), key=cost, default=start)
-            if cost(step) < cost(path[-1]) - _LEAST_GAIN:
+            if step := self._better(self._neighbours.of(path[-1], [name]), path[-1], cost):
                 path.append(step)
                 unchanged = 0
             elif (unchanged := unchanged + 1) == len(names):
                 break
         return path[:0:-1]
+
+    def _better(
+        self, points: list[Point], rival: Point, cost: Callable[[Point], float]
+    ) -> Point | None:
+        """The best of `points`, if it beats `rival`. None is replayed that its bound rules out."""
+
+        def least(point: Point) -> float:
+            return (
+                math.log(self._estimator.least_seconds(point)) if cost == self._doubt else -math.inf
+            )
+
+        best, bar = None, cost(rival) - _LEAST_GAIN
+        for point in sorted(points, key=least):
+            if least(point) < bar and cost(point) < bar:
+                best, bar = point, cost(point)
+        return best
 
     def _doubt(self, point: Point) -> float:
         """The logarithm of the step's time, and a penalty if the point should not fit."""

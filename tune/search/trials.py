@@ -59,6 +59,8 @@ def run_trial(
     verdict = evaluator.inspect(strategy)
     if verdict.outcome != "fits":
         return verdict
+    if bar.rivals:
+        verdict = replace(verdict, least_seconds=evaluator.least_seconds(strategy))
     if bar.rules_out(verdict.least_seconds, verdict.peak_memory_bytes or 0):
         return replace(verdict, outcome="too slow")
     predicted = simulated.get(verdict.fingerprint) or evaluator.predict(strategy)

@@ -10,7 +10,7 @@ from piper.compiler.auto.layouts import StageLayout, default_cuts, mirrored_layo
 from piper.compiler.auto.prices import Prices, nominal_prices
 from piper.compiler.auto.probes import Probes
 from piper.compiler.auto.survey import update_seconds
-from piper.compiler.programs import program_of
+from piper.compiler.programs import probe_of
 from piper.ir.analysis.memory import ADAM_STATES, peak_bytes, resting_bytes
 from piper.ir.model import Model
 from piper.ir.plan import Program
@@ -48,8 +48,8 @@ def plan_auto(
     limit: Limit | None = None,
     judge: Judge | None = None,
 ) -> Program:
-    """The fastest plans found within `limit`, or else the leanest. With no limit, a device keeps
-    the activations of as many microbatches as there are pipeline ranks.
+    """The fastest plans found within `limit`, or else the leanest; not yet verified. With no limit,
+    a device keeps the activations of as many microbatches as there are pipeline ranks.
 
     Candidates are compiled in order of their estimates. Without a `judge`, the first that fits is
     taken. With one, each is timed until the estimates, which err low, cannot beat the best.
@@ -57,7 +57,7 @@ def plan_auto(
     probes = Probes(model, global_batch, strategy, prices)
     layouts = list(own_layouts(probes))
     if not layouts:
-        return program_of(model, global_batch, strategy.with_schedule("1f1b"))
+        return probe_of(model, global_batch, strategy.with_schedule("1f1b"))
     if limit is None and strategy.in_flight is None:
         capped = strategy.model_copy(update={"in_flight": max(layouts[0].homes) + 1})
         probes = replace(probes, strategy=capped)
@@ -193,7 +193,7 @@ class _Planner:
         layers = candidate.setting.layout.layers
         strategy = self._strategy.with_schedule(candidate.found.builder, stage_layers=layers)
         costs = [] if candidate.plain else candidate.setting.workload.cost_directives()
-        return program_of(self._probes.model, self._probes.global_batch, strategy, costs)
+        return probe_of(self._probes.model, self._probes.global_batch, strategy, costs)
 
 
 def _shortfall(candidate: _CandidateOrder) -> tuple[float, float]:

@@ -2,14 +2,18 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from array import array
+from collections.abc import Sequence
 from typing import assert_never
+from weakref import WeakKeyDictionary
 
 from piper.ir import instructions as ir
 from piper.ir.bucket import WINDOWS, Bucket
 from piper.ir.plan import Plan
 
 ADAM_STATES = 2
+# A trial asks whether its plans fit, and its simulation asks again.
+_PEAKS: WeakKeyDictionary[Plan, dict[tuple[float, int], Sequence[int]]] = WeakKeyDictionary()
 
 
 class Footprints:
@@ -30,7 +34,7 @@ class Footprints:
                 return 0, -sum(buffer.held_bytes(load) for buffer in buffers)
             case ir.Block(instructions):
                 peak = 0
-                for rise, change in map(self._measure, instructions):
+                for rise, change in map(self.of, instructions):
                     peak, added = max(peak, added + rise), added + change
                 return peak, added
             case ir.Collective(target=target):
@@ -86,14 +90,17 @@ def host_peak_bytes(
 
 def peaks_by_entry(
     plan: Plan, expert_load: float = 1.0, optimizer_states: int = ADAM_STATES
-) -> Iterator[int]:
+) -> Sequence[int]:
     """The most that a device holds during each entry of its plan."""
-    footprints = Footprints(expert_load)
-    held = resting_bytes(plan, optimizer_states)
-    for instruction, _ in plan.entries:
-        rise, change = footprints.of(instruction)
-        yield held + rise
-        held += change
+    known, key = _PEAKS.setdefault(plan, {}), (expert_load, optimizer_states)
+    if key not in known:
+        footprints, held = Footprints(expert_load), resting_bytes(plan, optimizer_states)
+        known[key] = peaks = array("q")
+        for instruction, _ in plan.entries:
+            rise, change = footprints.of(instruction)
+            peaks.append(held + rise)
+            held += change
+    return known[key]
 
 
 def peak_bytes(plan: Plan, expert_load: float = 1.0, optimizer_states: int = ADAM_STATES) -> int:
