@@ -1,6 +1,8 @@
 """The releases of other packages that Piper works with, where an installer may not see to that."""
 
+import importlib
 import re
+from typing import Any
 
 from piper.errors import InputError
 
@@ -18,3 +20,11 @@ def check_transformers() -> None:
             f"Hugging Face models need transformers {oldest} or later, but {found} is installed. "
             f'Run: pip install "transformers>={oldest}"'
         )
+
+
+def optional(package: str, use: str) -> Any:
+    """A package that only some jobs need."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise InputError(f"For {use}, run: pip install {package} ({error}).") from None

@@ -5,12 +5,13 @@ from statistics import NormalDist
 from typing import assert_never
 
 from piper.ir import instructions as ir
+from piper.ir.analysis import muon
 from piper.ir.analysis.memory import ADAM_STATES
 from piper.ir.bucket import Bucket
 from profiles.cluster import Cluster
 from profiles.collectives import Spread, TransferCost, on_few_sms, slowest_hop, transfer_cost
 from profiles.format import Operation
-from profiles.kernels import KernelCost, kernel_cost, memory_is_measured, memory_rate
+from profiles.kernels import KernelCost, kernel_cost, memory_is_measured, memory_rate, op_seconds
 
 # What one launch takes of a list of tensors, in builds for CUDA 13.
 _LAUNCH_ELEMENTS = 2240 * 65536
@@ -65,8 +66,17 @@ class Costs:
             )
         if isinstance(instruction, ir.Optimize):
             seconds += self._staging_seconds(instruction, optimizer_states, seconds)
+            for work, times in muon.matmuls(instruction.buckets):
+                seconds += times * (
+                    op_seconds(profile, work)[0] + self.host_computes * self.op_seconds
+                )
         interference = seconds * (profile.interference.memory.value - 1)
         return KernelCost(seconds, launch, 0.0, interference, 0.0 if covered else seconds, launches)
+
+    def muon_seconds(self, update: ir.Optimize, spread: Spread) -> float:
+        """The pieces of matrices go to the devices that orthogonalize them, and come back."""
+        nbytes = muon.exchanged_bytes(update.buckets)
+        return 2 * transfer_cost(self.cluster, "all_to_all", nbytes, spread).total_seconds
 
     def _staging_seconds(self, update: ir.Optimize, states: int, device_seconds: float) -> float:
         """What offloaded state adds. Its copies go both ways at once, beside the kernels."""

@@ -99,7 +99,7 @@ def alive_at_peak(
         if bucket.gradients and optimizer_states and not bucket.offloaded
     ]
     for bucket in trained:
-        size = round(optimizer_states * bucket.master.nbytes() * (1 - savings.state_share))
+        size = round(bucket.state_bytes(optimizer_states) * (1 - savings.state_share))
         alive.append(Alive("optimizer", f"{bucket.name} state", optimizer_states, size))
     if (rest := peaks[entry] - sum(item.nbytes for item in alive)) > 0:
         alive.append(Alive("temporaries", "the running instruction", 1, rest))

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from piper.errors import InputError
+from piper.inputs.places import flag_of
 from piper.schedules.strategy import Strategy
 
 _PANELS = {"model": "Job", "cluster": "Job", "train": "Job", "strategy": "Strategy"}
@@ -42,10 +43,9 @@ class Flag:
         return f"flag_{self.key.replace('.', '_')}"
 
     def parameter(self) -> inspect.Parameter:
-        table, key = self.key.split(".")
-        word = (table if key == "name" else key).replace("_", "-")
+        panel = _PANELS[self.key.partition(".")[0]]
         option = typer.Option(
-            f"--{word}", help=self.help, show_default=False, rich_help_panel=_PANELS[table]
+            flag_of(self.key), help=self.help, show_default=False, rich_help_panel=panel
         )
         return keyword(self.name, Annotated[self.kind | None, option], None)
 
@@ -77,6 +77,7 @@ JOB_FLAGS = (
         str,
         "fp32, fp64; on fp32 master weights bf16, fp16, fp8, fp8_row, fp8_block, mxfp8 or nvfp4.",
     ),
+    Flag("model.lora.rank", int, "Train LoRA adapters of this rank, and freeze the rest."),
     Flag(
         "cluster.profile", str, "local (the default), a GPU such as h100, gb200 or l40s, or a file."
     ),
@@ -97,7 +98,9 @@ JOB_FLAGS = (
         "train.expert_load", float, "Rows of the busiest device's experts, over their even share."
     ),
     Flag("train.global_batch", int, "Samples in a step, over all devices."),
-    Flag("train.data", str, "Text, JSON Lines or token files, or file.py:function."),
+    Flag(
+        "train.data", str, "Files of text, conversations or tokens; a data set; file.py:function."
+    ),
 )
 STRATEGY_FLAGS = tuple(
     Flag(f"strategy.{name}", declared.flag, declared.help)
@@ -106,6 +109,12 @@ STRATEGY_FLAGS = tuple(
 )
 RUN_FLAGS = (
     Flag("train.steps", int, "The step to train up to."),
+    Flag("train.epochs", float, "Passes over the data, in place of steps."),
+    Flag("train.log_to", str, "tensorboard, wandb, or both with a comma."),
+    Flag(
+        "train.export_dtype", str, "The type of the weights that are written: fp32, bf16 or fp16."
+    ),
+    Flag("model.lora.merge", bool, "Write the model with its LoRA adapter merged into it."),
     Flag("train.lr", float, "The learning rate."),
     Flag("train.checkpoint_every", int, "Steps between checkpoints."),
     Flag("train.timeout", float, "Seconds that a step may take."),

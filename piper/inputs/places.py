@@ -11,6 +11,7 @@ from piper.inputs.text import shown
 
 _NAME = r"""([\w."' \t-]+)"""
 _TABLE = re.compile(rf"\[\[?{_NAME}\]\]?\s*(#|$)")
+_FLAGS = {"model.name": "--model", "model.lora.rank": "--lora-rank"}
 _KEY = re.compile(rf"{_NAME}=")
 
 
@@ -28,7 +29,7 @@ class Places:
 
     def of(self, key: str) -> str | None:
         if key in self.flags:
-            return "--model" if key == "model.name" else f"--{key.split('.')[-1]}".replace("_", "-")
+            return flag_of(key)
         if key in self.read or self.file is None:
             return self.read.get(key) or self.read.get("")
         while key and key not in self.lines:
@@ -51,6 +52,10 @@ class Places:
         """The dotted key of `table` that `message` names first, or else the table."""
         words = re.findall(r"\w+", message)
         return next((f"{table}.{word}" for word in words if word in keys), table)
+
+
+def flag_of(key: str) -> str:
+    return _FLAGS.get(key) or f"--{key.split('.')[-1]}".replace("_", "-")
 
 
 def key_lines(text: str) -> dict[str, int]:

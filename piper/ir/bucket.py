@@ -9,6 +9,8 @@ from piper.ir.buffer import Buffer, Channel, Operand, View
 _HOST_PIECE, _DEVICE_PIECE = 2**23, 2**26
 # While one piece is updated, the next arrives and the last leaves.
 WINDOWS = 3
+# Muon exchanges at most so many elements of a device at once, unless one matrix has more.
+MUON_ROUND = 2**26
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Member:
 
     An expert's weight may be cut again, in `second_ways` parts. The ranks then have all first parts
     of the `second_cut`, then all second parts, and so on. One that is kept in FP8 or FP4 has
-    `scales`.
+    `scales`. Under `muon`, the optimizer needs each of its matrices whole.
     """
 
     name: str
@@ -39,12 +41,20 @@ class Member:
     second_cut: Cut | None = None
     second_ways: int = 1
     scales: View | None = None
+    muon: bool = False
 
     def cuts(self, rank: int) -> list[tuple[Cut, int, int]]:
         """Each cut, the number of its parts, and the part that this rank of `among` has."""
         ways = self.among.size // self.second_ways if self.among else 1
         both = ((self.cut, ways, rank % ways), (self.second_cut, self.second_ways, rank // ways))
         return [(cut, count, part) for cut, count, part in both if cut]
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        shape = list(self.shape)
+        for cut, ways, _ in self.cuts(0):
+            shape[cut.dim] *= ways
+        return tuple(shape)
 
     @property
     def numel(self) -> int:
@@ -89,6 +99,21 @@ class Bucket:
         """Whether the owned weights are copied from the master weights after the optimizer's
         step."""
         return self.master != self.owned_weights and not (self.is_narrow or self.offloaded)
+
+    def owned_numel(self, member: Member) -> float:
+        """How much of a member a device owns, on average."""
+        return member.numel / (self.replicas.size if self.replicas and self.sharded else 1)
+
+    def divides(self, member: Member) -> bool:
+        """Whether a device may own only some of one of the member's matrices."""
+        cuts = member.cuts(0)
+        return self.sharded or any(cut.dim >= len(member.shape) - 2 for cut, _, _ in cuts)
+
+    def state_bytes(self, states: float) -> int:
+        """Of an optimizer that keeps so many tensors for each weight. Muon keeps one."""
+        fewer = sum(self.owned_numel(member) for member in self.members if member.muon)
+        spared = max(states - 1, 0) * fewer * self.master.spec.dtype.itemsize
+        return round(states * self.master.nbytes() - spared) if self.gradients else 0
 
     @property
     def staged(self) -> bool:

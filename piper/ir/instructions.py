@@ -173,11 +173,14 @@ class Norm:
 class Optimize:
     """Clip by the norm that `squares` gives, step the optimizer and refresh the owned weights.
 
-    Buckets that are `staged` pass through the device a piece at a time.
+    Buckets that are `staged` pass through the device a piece at a time. For Muon, the devices
+    bring each divided matrix together on one of them and send the result back, by all-to-alls on
+    `channel`. No other channel is busy then.
     """
 
     buckets: tuple[Bucket, ...]
     squares: Operand
+    channel: Channel | None = None
 
 
 @dataclass(frozen=True, eq=False)

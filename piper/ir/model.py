@@ -53,7 +53,8 @@ class Model:
     `differentiable` names the values that have a gradient. `literals` holds the tensors that the
     model uses without registering them. `mixes_samples` says where one sample's result depends on
     another's, if anywhere: such a model cannot be split into microbatches. Samples go together in
-    groups of `grain`, as pairs do in a preference loss.
+    groups of `grain`, as pairs do in a preference loss. The optimizer orthogonalizes the updates of
+    the parameters in `muon`.
     """
 
     chunks: tuple[Chunk, ...]
@@ -67,6 +68,7 @@ class Model:
     has_balance_loss: bool = False
     grain: int = 1
     precision: Precision = field(default_factory=Precision)
+    muon: frozenset[str] = frozenset()
 
     def count(self, tag: str) -> int:
         """How many scopes bear `tag`."""

@@ -43,6 +43,9 @@ def uses_of(instructions: Iterable[ir.Instruction]) -> dict[Channel, Use]:
                     moved[operation.channel] += times * operation.nbytes()
             elif isinstance(operation, ir.Transfer):
                 kinds[operation.channel].add(type(operation))
+            elif isinstance(operation, ir.Optimize) and operation.channel:
+                kinds[operation.channel].add("all_to_all")
+                moved.update({operation.channel: 0})
             elif not isinstance(
                 operation, ir.Block | ir.Compute | ir.Copy | ir.Upkeep | ir.Bookkeeping
             ):

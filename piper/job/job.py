@@ -38,7 +38,7 @@ class Job(JobSpec):
 
     def batches(self, subject: Subject) -> Iterator[Batch]:
         """The global batch of each step, without end. Bad data is refused at the call."""
-        from piper.job.data import job_data
+        from piper.job.data.batches import job_data
 
         return job_data(self.source, subject).batches()
 
@@ -49,7 +49,14 @@ class Job(JobSpec):
     def optimizer(self) -> Callable[[Any], torch.optim.Optimizer]:
         from piper.job.optimizer import JobOptimizer
 
-        return JobOptimizer(self.train)
+        is_muon = self.train.optimizer == "muon"
+        return JobOptimizer(self.train, self.subject(False).model.muon if is_muon else frozenset())
+
+    def with_steps(self, steps: int) -> Job:
+        """The same model, which is not built again."""
+        job = self.changed(train={"steps": steps})
+        vars(job)["source"] = self.source
+        return job
 
     def tokens_per_step(self, subject: Subject) -> int | None:
         seq_len = self.source.seq_len

@@ -17,14 +17,15 @@ from piper.inputs.places import Places, key_lines
 from piper.inputs.text import read_text, shown
 from piper.job.job import Job
 from piper.job.keys import TABLES, check_keys, home_of
-from piper.job.other_tools import advice_on
-from piper.job.paths import anchored
+from piper.job.other_tools import advice_on, lora_advice
+from piper.job.paths import anchored, has_data_suffix
 from piper.job.tables import (
     OPTIMIZERS,
     VERSION,
     ClusterTable,
     GroupTable,
     JobTable,
+    LoraTable,
     ModelTable,
     TrainTable,
     function_in,
@@ -40,6 +41,7 @@ _OTHER_FILES = {
     ".py": "Give a model with --model file.py:function.",
     **dict.fromkeys((".sh", ".slurm", ".sbatch", ".yaml", ".yml", ".log", ".out"), _FROM),
 }
+_LENGTHS = {"train.steps": "epochs", "train.epochs": "steps"}
 T = TypeVar("T", bound=JobTable)
 
 
@@ -63,6 +65,12 @@ def tables_of(
     data = {} if file is None else _parse(text, file)
     places = Places(file, key_lines(text), frozenset(overrides))
     tables = _tables(data, places)
+    if _LENGTHS.keys() <= overrides.keys():
+        raise InputError("--steps and --epochs both say how long the run is. Give one.")
+    if overrides.get("model.lora.merge") and not (
+        "lora" in tables["model"] or "model.lora.rank" in overrides
+    ):
+        raise InputError("--merge is for a job with [model.lora]. Remove it.")
     for dotted, value in overrides.items():
         _override(tables, dotted, value)
     return tables, places
@@ -154,6 +162,14 @@ def _override(tables: dict[str, dict[str, Any]], dotted: str, value: Any) -> Non
     name, _, key = dotted.partition(".")
     if name not in tables:
         raise InputError(f"A job has no table [{name}]. {suggest(name, tables)}")
+    if dotted in _LENGTHS:  # a flag for one takes the place of the file's other
+        tables[name].pop(_LENGTHS[dotted], None)
+    if key.startswith("lora."):
+        own = tables[name].get("lora", {})
+        key, value = (
+            "lora",
+            {**own, key.removeprefix("lora."): value} if isinstance(own, dict) else own,
+        )
     tables[name][key] = os.fspath(value) if isinstance(value, os.PathLike) else value
     if name == "strategy":
         tables["search"].pop(key, None)
@@ -170,6 +186,15 @@ def _validated(kind: type[T], name: str, tables: Mapping[str, Any], places: Plac
         cause = f"{fault['msg']}." if inner in known else suggest(inner, known)
         message = f"group {int(fault['loc'][1]) + 1} cannot have {inner} = {fault['input']!r:.40}."
         raise places.error("train.groups", f"{message} {cause}")
+    if key == "lora" and len(fault["loc"]) > 1:
+        inner, known = str(fault["loc"][1]), LoraTable.model_fields
+        cause = (
+            f"{fault['msg']}." if inner in known else lora_advice(inner) or suggest(inner, known)
+        )
+        message = f"[model.lora] cannot have {inner} = {fault['input']!r:.40}. {cause}"
+        raise places.error(f"model.lora.{inner}", message)
+    if key == "lora":
+        raise places.error("model.lora", "lora is a table. Write [model.lora], and rank = 8 below.")
     message = f"{key} cannot be {reprlib.repr(tables[name][key])}. {fault['msg']}."
     raise places.error(f"{name}.{key}", message)
 
@@ -186,8 +211,12 @@ def _check_training(job: Job) -> None:
     train = job.train
     decays = train.lr_decay != "none"
     needs = {
-        "data_args": ("data = file.py:function", function_in(str(train.data))),
-        "eval_data_args": ("eval_data = file.py:function", function_in(str(train.eval_data))),
+        "data_args": ("data = file.py:function, or a data set", _takes_arguments(train.data)),
+        "eval_data_args": (
+            "eval_data = file.py:function, or a data set",
+            _takes_arguments(train.eval_data),
+        ),
+        "epochs": ("data", train.data),
         "eval_every": ("eval_data", train.eval_data),
         "eval_batches": ("eval_data", train.eval_data),
         "min_lr": ("lr_decay", decays),
@@ -197,9 +226,22 @@ def _check_training(job: Job) -> None:
         if getattr(train, key) is not None and not given:
             message = f"{key} has no effect without {needed}. Set that, or remove {key}."
             raise job.places.error(f"train.{key}", message)
+    for key in train.model_fields_set & {"steps", "tokens"} if train.epochs else ():
+        message = f"epochs and {key} both say how long the run is. Keep one."
+        raise job.places.error("train.epochs", message)
+    if train.packing and (function_in(str(train.data)) or function_in(str(train.eval_data))):
+        message = (
+            "a function's samples are not packed. Give position_ids in each, and remove packing."
+        )
+        raise job.places.error("train.packing", message)
     if (train.min_lr or 0) > train.base_lr:
         message = f"min_lr = {train.min_lr} is above lr = {train.base_lr}. Lower it."
         raise job.places.error("train.min_lr", message)
+
+
+def _takes_arguments(names: str | list[str] | None) -> bool:
+    listed = [names] if isinstance(names, str) else names or []
+    return any(function_in(name) or not has_data_suffix(name) for name in listed)
 
 
 def _check_strategy(job: Job) -> None:

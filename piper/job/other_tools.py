@@ -6,6 +6,9 @@ from collections.abc import Collection
 _NAMES = {
     "train.lr": "learning_rate max_lr peak_lr",
     "train.steps": "max_steps train_iters train_steps max_iters num_steps iterations total_steps",
+    "train.epochs": "num_epochs num_train_epochs max_epochs",
+    "train.packing": "sample_packing pack_sequences reset_position_ids reset_attention_mask",
+    "train.log_to": "report_to log_with tensorboard_dir enable_tensorboard wandb_project",
     "train.global_batch": "global_batch_size train_batch_size batch_size batch",
     "train.clip_norm": "max_grad_norm gradient_clipping clip_grad grad_clip max_norm",
     "train.lr_decay": "lr_scheduler lr_scheduler_type lr_decay_style scheduler decay_type",
@@ -57,14 +60,11 @@ SIZES = (
     "kv_rank kv_lora_rank",
 )
 _ADVICE = {
-    "epochs num_epochs num_train_epochs max_epochs": (
-        "A run is counted in steps: set steps under [train] to epochs × samples / global_batch."
-    ),
     "micro_batch_size per_device_train_batch_size train_micro_batch_size_per_gpu": (
         "A microbatch has global_batch / (dp × microbatches) samples. Set those."
     ),
     "lora rank lora_r lora_rank lora_alpha lora_dropout lora_target_modules adapter use_peft": (
-        "A job has no keys for LoRA. Build such a model in a file.py:function."
+        "For LoRA, write [model.lora] with rank, alpha and targets, or give --lora-rank."
     ),
     "warmup_ratio lr_warmup_fraction": "Set warmup_steps under [train] to that share of steps.",
     "output_dir save out": "Give the folder with --out.",
@@ -84,3 +84,14 @@ def advice_on(key: str, known: Collection[str]) -> str | None:
         table, ours = dotted.split(".")
         return f"Piper's key for that is {ours}, under [{table}]."
     return next((advice for names, advice in _ADVICE.items() if key in names.split()), None)
+
+
+def lora_advice(key: str) -> str | None:
+    """For a key of peft's `LoraConfig`."""
+    names = {"r": "rank", "target_modules": "targets"}
+    ours = names.get(bare := key.removeprefix("lora_"), bare)
+    return (
+        f"Piper's key for that is {ours}."
+        if ours in ("rank", "alpha", "targets", "dropout")
+        else None
+    )

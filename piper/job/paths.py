@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,6 @@ from piper.schedules.families import schedule_file
 
 _ALWAYS_PATHS = (
     "model.weights",
-    "train.data",
-    "train.eval_data",
     "train.checkpoint_dir",
     "strategy.directives",
     "search.directives",
@@ -61,11 +60,19 @@ def _absolute(path: Path) -> str:
     return os.path.realpath(path)
 
 
+def has_data_suffix(name: str) -> bool:
+    """The name of a data set may have a dot too, as in v1.5."""
+    return bool(re.search(r"\.[a-z]{2,7}$", name.lower()))
+
+
 def _is_path(key: str, value: str, path: Path) -> bool:
     if key in _ALWAYS_PATHS:
         return True
     if value.startswith((".", "/", "~")) or value.endswith((".json", ".py")):
         return True
+    if key in ("train.data", "train.eval_data"):
+        is_name = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", value) and not has_data_suffix(value)
+        return not is_name or os.path.exists(path.parent)  # noqa: PTH110
     if key == "cluster.profile":
         return value != LOCAL and ("/" in value or os.path.isfile(path))  # noqa: PTH113
     if not os.path.exists(path):  # noqa: PTH110

@@ -27,11 +27,12 @@ _TORCH_LR = 1e-3
 _COUNT = re.compile(r"(\d{1,3}(?:,\d{3}){2,6}|\d{0,20}\.?\d{1,20}(?:e\+?\d\d?)?) ?([kmbgt]?)")
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
-# For each optimizer: its class in torch.optim, and the keys of [train] that it takes.
+# For each optimizer: its class, and the keys of [train] that it takes.
 OPTIMIZERS = {
     "adamw": ("AdamW", ("lr", "weight_decay", "betas", "eps")),
     "adam": ("Adam", ("lr", "weight_decay", "betas", "eps")),
     "sgd": ("SGD", ("lr", "weight_decay", "momentum")),
+    "muon": ("Muon", ("lr", "weight_decay", "momentum", "betas", "eps")),
 }
 
 
@@ -66,6 +67,17 @@ class JobTable(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
+class LoraTable(JobTable):
+    """Without `alpha`, it is twice the rank. Without `targets`, they are all linear layers but the
+    head and the routers."""
+
+    rank: Annotated[int, Field(ge=1, le=4096)] = 8
+    alpha: Positive | None = None
+    targets: Names | None = None
+    dropout: Share = 0.0
+    merge: bool = False
+
+
 class ModelTable(JobTable):
     model_config = ConfigDict(extra="allow")
 
@@ -75,6 +87,7 @@ class ModelTable(JobTable):
     weights: Name | None = None
     args: dict[str, Any] | None = None
     broadcast: list[str | int] | None = None
+    lora: LoraTable | None = None
 
     @property
     def shape(self) -> dict[str, Any]:
@@ -122,6 +135,7 @@ class TrainTable(JobTable):
     global_batch: Count | None = None
     steps: Annotated[int, Field(ge=1)] = 10
     tokens: Annotated[int, Field(ge=1, le=10**18)] | None = None
+    epochs: Positive | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     framework: Name = PIPER
     framework_options: dict[str, Any] | None = None
@@ -132,7 +146,8 @@ class TrainTable(JobTable):
     data_args: dict[str, Any] | None = None
     shuffle: bool = True
     tokenizer: Name | None = None
-    text_key: Name = "text"
+    text_key: Name | Annotated[list[Name], Field(min_length=2, max_length=2)] = "text"
+    packing: bool = False
     token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
 
     eval_data: Names | None = None
@@ -140,7 +155,7 @@ class TrainTable(JobTable):
     eval_every: Steps | None = None
     eval_batches: Steps | None = None
 
-    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
     lr: Amount | None = None
     weight_decay: Amount | None = None
     betas: Annotated[list[Share], Field(min_length=2, max_length=2)] | None = None
@@ -161,6 +176,14 @@ class TrainTable(JobTable):
     max_restarts: Whole = 3
     max_skipped_steps: Whole | None = None
     timeout: Positive | None = None
+
+    log_to: list[Literal["tensorboard", "wandb"]] | None = None
+    export_dtype: Literal["fp32", "bf16", "fp16"] | None = None
+
+    @field_validator("log_to", mode="before")
+    @classmethod
+    def _text_as_list(cls, value: Any) -> Any:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
 
     @field_validator("framework_options", mode="before")
     @classmethod

@@ -21,7 +21,7 @@ def borrowed_buckets(
     if own_groups.devices != groups.devices:
         raise _differs("runs on other devices")
     trained = follow(trained_as.model, own).trained
-    holdings = make_buckets(own, trained, own_regions, groups, tp, trained_as.model.precision)
+    holdings = make_buckets(own, trained, own_regions, groups, tp, trained_as.model)
     held = [{member.name for h in group for member in h.bucket.members} for group in holdings]
     for region, steps in zip(regions, script.regions, strict=True):
         for name in script.parts.keys() & {name for step in steps for name in step.inputs}:

@@ -40,7 +40,7 @@ def lower(
     script = write_script(dag, regions, groups, samples, degrees)
     flow = follow(model, script)
     if trained_as is None:
-        holdings = make_buckets(script, flow.trained, regions, groups, tp, model.precision)
+        holdings = make_buckets(script, flow.trained, regions, groups, tp, model)
     else:
         holdings = borrowed_buckets(trained_as, script, regions, groups, samples, tp)
         flow = replace(flow, edges=[edge for edge in flow.edges if edge.forward])

@@ -117,13 +117,23 @@ class LatentAttention(nn.Module):
         return out
 
 
-def visible_keys(input_ids: Tensor, attention_mask: Tensor | None, window: int = 0) -> Tensor:
-    """Which keys each query may see, [batch or 1, 1, seq, seq]."""
+def same_document(position_ids: Tensor) -> Tensor:
+    """Whether a query and a key are of one document, [batch, 1, seq, seq]."""
+    documents = (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(-1)
+    return documents[:, None, :, None] == documents[:, None, None, :]
+
+
+def visible_keys(
+    input_ids: Tensor, attention_mask: Tensor | None, window: int = 0, alike: Tensor | None = None
+) -> Tensor:
+    """Which keys each query may see, [batch or 1, 1, seq, seq]. They must be `alike`."""
     keys = torch.arange(input_ids.shape[1], device=input_ids.device)
     queries = keys[None, None, :, None]
     seen = keys <= queries if attention_mask is None else keys < queries
     if window:
         seen = seen & (keys > queries - window)
+    if alike is not None:
+        seen = seen & alike
     if attention_mask is None:
         return seen
     # Padding sees itself, so that no row of scores is empty.

@@ -11,7 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from piper.errors import InputError
-from piper.models.attention import Attention, LatentAttention, Rotary, RotaryTables, visible_keys
+from piper.models.attention import (
+    Attention,
+    LatentAttention,
+    Rotary,
+    RotaryTables,
+    same_document,
+    visible_keys,
+)
 from piper.models.config import ModelConfig
 from piper.models.layers import MLP, Embedding, Linear, make_norm
 from piper.models.moe import MoE
@@ -81,25 +88,33 @@ class Transformer(nn.Module):
         self._tie()
 
     def forward(
-        self, input_ids: Tensor, labels: Tensor, attention_mask: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        labels: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
     ) -> Tensor:
         """The mean next-token loss, plus the routers' balance losses and those of later tokens.
 
         All inputs are [batch, seq]. As in Hugging Face's models, `labels` are not shifted, a label
-        of -100 is ignored, and `attention_mask` is 0 at padding.
+        of -100 is ignored, and `attention_mask` is 0 at padding. Where `position_ids` do not count
+        up by one, a document starts that does not see the one before.
         """
-        self._check(input_ids, labels, attention_mask)
+        self._check(input_ids, labels, attention_mask, position_ids)
         seq, window = input_ids.shape[1], self.config.window
         x = self.embed(input_ids)
         if self.positions is not None:
-            x = x + self.positions.weight[:seq]
+            table = self.positions.weight
+            x = x + (table[:seq] if position_ids is None else F.embedding(position_ids, table))
         if self.config.dropout:
             x = F.dropout(x, self.config.dropout, self.training)
+        # Only the distance between two rotary positions counts, so they need not start again.
         rotary = None if self.rotary is None else self.rotary(seq, x.dtype)
         mask = balance = None
-        if attention_mask is not None or self.config.attention == "unfused":
-            mask = visible_keys(input_ids, attention_mask)
-        near = visible_keys(input_ids, attention_mask, window) if window else None
+        alike = None if position_ids is None else same_document(position_ids)
+        if attention_mask is not None or alike is not None or self.config.attention == "unfused":
+            mask = visible_keys(input_ids, attention_mask, 0, alike)
+        near = visible_keys(input_ids, attention_mask, window, alike) if window else None
         for layer in self.layers:
             x, balance = layer(x, balance, rotary, near if layer.has_window else mask)
         states = [x]
@@ -133,7 +148,15 @@ class Transformer(nn.Module):
             logits.to(statistics_dtype(logits.dtype)), targets, reduction=reduction
         )
 
-    def _check(self, input_ids: Tensor, labels: Tensor, attention_mask: Tensor | None) -> None:
+    def _check(
+        self,
+        input_ids: Tensor,
+        labels: Tensor,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+    ) -> None:
+        if position_ids is not None and self.config.mtp_layers:
+            raise InputError("mtp_layers would look across packed documents. Remove either.")
         if input_ids.ndim != 2:
             raise InputError(f"input_ids has {input_ids.ndim} dimensions. Make it [batch, seq].")
         seq = input_ids.shape[1]
@@ -144,7 +167,11 @@ class Transformer(nn.Module):
             )
         if seq <= self.config.mtp_layers:
             raise InputError(f"mtp_layers must be below the {seq} tokens of a sample. Lower it.")
-        for name, other in (("labels", labels), ("attention_mask", attention_mask)):
+        for name, other in (
+            ("labels", labels),
+            ("attention_mask", attention_mask),
+            ("position_ids", position_ids),
+        ):
             if other is not None and other.shape[1:] != (seq,):
                 raise InputError(f"Give {name} the shape of input_ids, [batch, {seq}].")
 

@@ -177,9 +177,10 @@ class Interpreter:
             case ir.Norm(buckets, squares):
                 add_squares = state.norm_step(buckets, squares)
                 return lambda _: add_squares()
-            case ir.Optimize(buckets, squares):
+            case ir.Optimize(buckets, squares, channel):
+                link = self._links[channel] if channel else None
                 update = state.optimizer_step(
-                    buckets, squares, self._settings.clip_norm, self._streams
+                    buckets, squares, self._settings.clip_norm, self._streams, link
                 )
                 return lambda _: update()
             case ir.Peaks() | ir.Quantize():

@@ -51,10 +51,7 @@ class OwnedRange(NamedTuple):
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
-        shape = self.member.shape
-        for cut, ways, _ in self.member.cuts(self.part):
-            shape = _replaced(shape, cut.dim, shape[cut.dim] * ways)
-        return shape
+        return self.member.whole_shape
 
     def boxes(self, values: Tensor) -> Iterator[Box]:
         """Views of `values`, which has one number for each element, in order."""

@@ -71,8 +71,10 @@ class StubLink:
             total, count = source.sum(), target.numel()
             spare = torch.arange(count, device=target.device) < total % count
             target.view(-1).copy_(total // count + spare)
-        else:
+        elif source.numel() == target.numel():
             target.copy_(source.view(target.shape))
+        elif target.numel():  # the pieces of Muon's matrices
+            fill_repeating(target, self._noise)
 
     def shift(self, source: Tensor, target: Tensor, steps: int) -> None:
         target.copy_(source)

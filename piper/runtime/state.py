@@ -1,6 +1,6 @@
 """A device's share of the model: weights, gradients and optimizer, in the plan's flat buffers."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +9,12 @@ from piper.ir.bucket import Bucket, Member
 from piper.ir.buffer import Buffer, Channel, Operand, Shard, View
 from piper.ir.kernels.precision import master_dtype
 from piper.ir.plan import Plan
+from piper.runtime.links import GroupLink
 from piper.runtime.parts import Box, OwnedRange, whole_box
 from piper.runtime.streams import Streams
 from piper.runtime.update.fused import Trained
+from piper.runtime.update.matrices import Matrices
+from piper.runtime.update.muon import SharedMuon
 from piper.runtime.update.staged import host_zeros
 from piper.runtime.update.updater import MakeOptimizer, Updater
 
@@ -188,8 +191,16 @@ class State:
         return on_cpu if self._device.type == "cpu" or not counted else on_gpu
 
     def optimizer_step(
-        self, buckets: Iterable[Bucket], squares: Operand, clip_norm: float | None, streams: Streams
+        self,
+        buckets: Sequence[Bucket],
+        squares: Operand,
+        clip_norm: float | None,
+        streams: Streams,
+        link: GroupLink | None,
     ) -> Callable[[], None]:
+        muon = None
+        if any(member.muon for bucket in buckets for member in bucket.members):
+            muon = SharedMuon(Matrices(buckets, self._plan.devices, self._rank), link, self._device)
         total = self.tensor(squares)
         # The routers' counts follow the squares, and counts of zero move no bias.
         counts = self.tensor(squares.buffer)[self._plan.squares.offset + 1 :]
@@ -199,7 +210,7 @@ class State:
 
         def step() -> None:
             if self.updater is not None:
-                self.updater.step(total, clip_norm, streams)
+                self.updater.step(total, clip_norm, streams, muon)
             if narrow:
                 torch._foreach_copy_(weights, masters)
             if len(counts):

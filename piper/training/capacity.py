@@ -10,6 +10,7 @@ from piper.ir.kernels.precision import RECIPES, Recipe
 from piper.ir.plan import Program
 from piper.machine import gpu_count, host_memory_bytes
 from piper.text import bytes_text
+from piper.training.storage.adapters import adapter_of
 from piper.training.storage.export import SHARD_BYTES
 
 
@@ -41,8 +42,11 @@ def check_runnable(recipe: Recipe | None) -> None:
         )
 
 
-def check_space(folder: Path, subject: Subject) -> None:
-    if (needed := weight_bytes(subject)) > (free := shutil.disk_usage(folder).free):
+def check_space(folder: Path, subject: Subject, merges: bool) -> None:
+    needed, module = weight_bytes(subject), subject.module
+    if adapter_of(module) and not merges:
+        needed = sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
+    if needed > (free := shutil.disk_usage(folder).free):
         raise InputError(
             f"The weights take {bytes_text(needed)}, but {folder} has {bytes_text(free)} free. "
             "Make room, or give --out another folder."

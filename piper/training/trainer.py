@@ -14,6 +14,7 @@ from piper.compiler.compile import AnyStrategy, compile_subject
 from piper.ir.kernels.precision import AnyDtype
 from piper.runtime.update.updater import MakeOptimizer
 from piper.training.evaluation import Evaluation
+from piper.training.optimizers import taken_by_muon, with_muon
 from piper.training.storage.pretrained import find_weights
 from piper.training.training import AnyPath, StepResult, Training, absolute, check_settings
 
@@ -56,6 +57,7 @@ class Trainer:
             "grad_dtype": grad_dtype,
         }
         subject = capture_subject(model, batch, **options)
+        subject = with_muon(subject, taken_by_muon(optimizer, subject))
         self._capture: Callable[[Batch], Subject] = functools.partial(
             capture_subject, model, **options
         )
@@ -129,9 +131,15 @@ class Trainer:
         """
         return self._training.load(folder)
 
-    def export(self, folder: AnyPath) -> None:
-        """Write the weights as safetensors; for a Hugging Face model, as `save_pretrained` does."""
-        self._training.export(folder)
+    def export(
+        self, folder: AnyPath, *, dtype: AnyDtype | None = None, merge: bool = False
+    ) -> None:
+        """Write the weights as safetensors; for a Hugging Face model, as `save_pretrained` does.
+
+        Of a peft model it writes the adapter or, with `merge`, the model with the adapter in it.
+        `dtype` is by default the model's own type, and for a merged model the one that it came in.
+        """
+        self._training.export(folder, dtype, merge)
 
     def close(self) -> None:
         """Stop the workers. The weights go with them."""

@@ -19,6 +19,7 @@ from piper.errors import InputError, OutOfMemoryError, PiperError
 from piper.ir.analysis.listing import describe
 from piper.ir.analysis.memory import peak_bytes
 from piper.ir.buffer import Channel
+from piper.ir.kernels.precision import AnyDtype
 from piper.ir.plan import Plan, Program
 from piper.ir.timeline import Span
 from piper.ops.narrow import has_fp8
@@ -280,9 +281,9 @@ class Training:
         self._buffer.cache_clear()
         return manifest.notes
 
-    def export(self, folder: AnyPath) -> None:
+    def export(self, folder: AnyPath, dtype: AnyDtype | None = None, merge: bool = False) -> None:
         with self._working():
-            export(self._weights, absolute(folder))
+            export(self._weights, absolute(folder), dtype, merge)
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:

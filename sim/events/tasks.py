@@ -140,6 +140,11 @@ class Tasks(dict[ir.Instruction, Task]):
                 for resource, share in exchange.demands:
                     busy[resource] += share * seconds
                 continue
+            if isinstance(instruction, ir.Optimize) and instruction.channel:
+                spread = self._conditions.topology.route(instruction.channel, None).spread
+                seconds = self._costs.muon_seconds(instruction, spread)
+                self._append(run, seconds, 0.0, KernelCost())
+                run.communication_seconds["gather"] = seconds
             cost = self._kernel_cost(instruction)
             seconds = cost.seconds * self._slowdown
             self._append(run, seconds, self._costs.instruction_seconds, cost)

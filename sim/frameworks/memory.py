@@ -32,8 +32,8 @@ def peaks_with(savings: Savings, plan: Plan, expert_load: float, states: int) ->
         return [*peaks]
 
     change = functools.cache(functools.partial(spared_by, savings))
-    masters = sum(b.master.nbytes() for b in plan.buckets if b.gradients and not b.offloaded)
-    saved = round(states * masters * savings.state_share) - savings.extra_bytes
+    state = sum(b.state_bytes(states) for b in plan.buckets if not b.offloaded)
+    saved = round(state * savings.state_share) - savings.extra_bytes
     found = []
     for peak, (instruction, _) in zip(peaks, plan.entries, strict=True):
         # A forward pass peaks at its end, and a backward pass at its start.

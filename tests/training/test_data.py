@@ -15,7 +15,7 @@ from piper import Strategy
 from piper.compiler.compile import compile_subject
 from piper.errors import InputError
 from piper.job import load_job
-from piper.job.data import job_data
+from piper.job.data.batches import job_data
 from piper.runtime.worker import StepRequest
 from piper.training.data import documents, order, tokenizing
 from piper.training.data.feeder import Feeder
@@ -143,18 +143,18 @@ def test_a_file_of_tokens_that_changes_under_a_run_is_refused():
         ("a.bin", b"Plain words, under the wrong name." * 2, "holds text, not tokens"),
         ("a.bin", gzip.compress(bytes(64)), "gunzip"),
         ("a.bin", np.array([20240520, 1, 99] + [0] * 260, "<i4").tobytes(), "not the 99 tokens"),
-        ("a.txt", b"PAR1\x15\x04", "a Parquet file"),
+        ("a.txt", b"PAR1\x15\x04", "is cut short, or is no Parquet file"),
         ("a.txt", b"<!DOCTYPE html>\n<html>Not found", "a web page"),
         ("a.txt", b"id,body\n1,abcd\n2,efgh\n", "the header has no column 'text'"),
         ("a.tsv", b'id\ttext\n1\t"one\n2\ttwo"\n', "runs on over the next rows"),
-        ("a.txt", b'[\n  {"text": "a"}\n]', "line 1: this is not JSON"),
+        ("a.txt", b'[\n  {"text": "a"},\n  {"text": }]', "line 3: this is not JSON"),
         ("a.csv", b"id,text\n1,one, two\n", "line 2: it has 3 cells"),
         ("a.csv", b'id,text\n1,"one\n', "line 2: unexpected end"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3: this is not JSON"),
         ("a.jsonl", b'{"txt": "a"}', "Did you mean 'txt'?"),
         ("a.jsonl", b'{"text": null}', "'text' is null"),
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
-        ("a.json", b'[{"text": "a"}]', "Each line must be one object"),
+        ("a.json", b'[{"text": "a"}, 7]', "item 2: this is no JSON object"),
         ("a.bin", b"", "has 0 tokens"),
         ("a.bin", b"\1" * 9, "no multiple"),
         ("a.bin", b"\1" * 8, "holds 257, but the model takes 0 to 199"),
@@ -182,10 +182,12 @@ def test_a_long_text_has_the_tokens_of_the_whole(monkeypatch, marks_starts):
     inner.train([str(path)], tokenizers.trainers.BpeTrainer(vocab_size=300, show_progress=False))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
     monkeypatch.setattr(documents, "_PIECE_CHARACTERS", 100)
-    monkeypatch.setattr(tokenizing, "_BATCH_CHARACTERS", 450)
+    monkeypatch.setattr("piper.training.data.tokenizer._BATCH_CHARACTERS", 450)
     monkeypatch.setattr(tokenizing, "_MOST_BYTES_IN_MEMORY", 0)
     assert len([*documents.text_pieces(path)]) > 10
-    file = tokenizing.tokenized([path], tokenizing.Tokenizer.of_transformers(tokenizer), "", None)
+    file = tokenizing.tokenized(
+        [path], tokenizing.Tokenizer.of_transformers(tokenizer), "", None
+    ).tokens
     whole = tokenizer(path.read_text().rstrip(), add_special_tokens=False)["input_ids"]
     assert np.fromfile(file.path, file.dtype).tolist() == whole
 

@@ -255,8 +255,7 @@ def _state_bytes(plan: Plan, form: Short, staying: set[Buffer], states: float) -
         parts = (b.weights, b.owned_weights, b.master, b.gradients, b.owned_gradients)
         own = {part.buffer for part in parts if part} & {*plan.resident, *staying}
         alone = replace(plan, buckets=(b,), resident=(*own,), feeds=())
-        bare = resting_bytes(alone, 0)
-        nbytes = bare + states * (resting_bytes(alone, 1) - bare)
+        nbytes = resting_bytes(alone, states)
         numel = sum(member.numel for member in b.members) or 1
         for member in b.members:
             held[first_readers[member.name]] += nbytes * member.numel / numel

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
-
 from piper.capture.subject import Subject
 from piper.job import Job
 from piper.job.cluster import cluster_of, stored_profile
 from piper.job.models.source import LanguageSource
+from piper.job.optimizer import hidden_matrices
 from profiles import Cluster
 from tune.setting import problem_of
 from tune.space.problem import Problem
@@ -35,10 +34,10 @@ class State(NamedTuple):
 def state_of(job: Job, subject: Callable[[], Subject]) -> State:
     """A language model need not be captured for this."""
     if isinstance(job.source, LanguageSource):
-        with torch.device("meta"):
-            parameters = [*job.source.build(real_weights=False).parameters()]
+        module = job.source.module(real_weights=False)
     else:
-        parameters = [*subject().module.parameters()]
+        module = subject().module
+    parameters = [*module.parameters()]
     trained, frozen = (
         sum(each.numel() for each in parameters if each.requires_grad == flag)
         for flag in (True, False)
@@ -47,6 +46,8 @@ def state_of(job: Job, subject: Callable[[], Subject]) -> State:
     gradient = 2 if job.grad_dtype == "bf16" else size
     moment = 2 if other and other.options.bf16_moments else size
     optimizer = trained * moment * job.train.optimizer_states
+    if job.train.optimizer == "muon":
+        optimizer -= moment * sum(module.get_parameter(n).numel() for n in hidden_matrices(module))
     return State(trained + frozen, trained * size + frozen * 2, trained * gradient, optimizer)
 
 

@@ -107,7 +107,7 @@ def too_few(clusters: Clusters, devices: int) -> Unfit:
             f"--offload optimizer: the rest needs {several(least, 'GPU')} at least, and "
             f"{bytes_text(state.weights + state.optimizer)} go to main memory"
         )
-    return Unfit(clusters.name, devices, reason, parts, (*fixes, _lora(clusters, devices)))
+    return Unfit(clusters.name, devices, reason, parts, (*fixes, *_lora(clusters, devices)))
 
 
 def _too_large(clusters: Clusters, nearest: _Leanest) -> Unfit:
@@ -149,10 +149,11 @@ def _fixes(
         if tokens > 1:
             yield f"shorter sequences: about {1 << tokens.bit_length() - 1:,} tokens should fit"
     if parts.get("gradients", 0) + parts.get("optimizer", 0) > excess:
-        yield _lora(clusters, problem.devices)
+        yield from _lora(clusters, problem.devices)
     yield "more GPUs, or GPUs with more memory"
 
 
-def _lora(clusters: Clusters, devices: int) -> str:
+def _lora(clusters: Clusters, devices: int) -> Iterator[str]:
     each = bytes_text(2 * clusters.state.parameters / devices)
-    return f"LoRA, to fine-tune: frozen bf16 weights take {each} a GPU, with no other state"
+    if not clusters.job.model.lora:
+        yield f"LoRA, to fine-tune (--lora-rank 16): frozen bf16 weights take {each} a GPU"

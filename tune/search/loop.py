@@ -31,9 +31,9 @@ _SPARE_TRIALS, _SPARE_SHARE = 20, 0.25
 _LEAST_AT_ONCE, _AT_ONCE_SHARE = 4, 1 / 8
 # The table shows so many different strategies, so none that may be among them is ruled out.
 _LEAST_PLACES = 5
-# A trial's work is the entries of its plans, and so many for each chunk of the model. The usual
-# search ends after about 20 core-seconds of that, but not before it has had its opening.
-_WORK_PER_CHUNK, _USUAL_WORK, _LEAST_TRIALS = 100, 1_200_000, 8
+# A trial's work is the entries of its plans, so many for each chunk of the model, and so many for
+# choosing it. The usual search ends after about 20 core-seconds of that, but has its opening.
+_WORK_PER_CHUNK, _WORK_PER_CHOICE, _USUAL_WORK, _LEAST_TRIALS = 100, 20_000, 1_200_000, 8
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def search(
         return stored_strategy(known, point) if "strategy" in known else estimator.strategy(point)
 
     def has_more(number: int) -> bool:
-        each = _WORK_PER_CHUNK * len(problem.model.chunks)
+        each = _WORK_PER_CHOICE + _WORK_PER_CHUNK * len(problem.model.chunks)
         work = sum(each + trial.entries for trial in trials) * number / (len(trials) or 1)
         spent = simulated and number >= max(_LEAST_TRIALS, budget.places) and work > budget.work
         return not spent and len(asked) < _at_once(number) and bool(sampler.next_point(study))

@@ -17,7 +17,7 @@ from piper.cli.running.stopping import Stop
 from piper.errors import RunError, WorkerError
 from piper.inputs.text import shown
 from piper.job import Job
-from piper.job.data import JobData
+from piper.job.data.batches import JobData
 from piper.progress import Progress, note, progress
 from piper.runtime.worker import StepRequest
 from piper.training.data.feeder import Feeder
@@ -48,6 +48,9 @@ class Loop:
     metrics: Metrics
     timeline: bool
     kernels: bool
+    samples: int | None = None
+    """Those of one epoch, if that is known."""
+    predicted_seconds: float | None = None
     peak_flops_per_second: float = math.inf
     results: dict[int, StepResult] = field(default_factory=dict)
     evaluations: dict[int, float] = field(default_factory=dict)
@@ -156,9 +159,9 @@ class Loop:
             for number in range(done, done + count)
         ]
         records: list[dict[str, Any]] = []
-        start = time.perf_counter()
+        start, position = time.perf_counter(), feeder.position
         with contextlib.ExitStack() as stack:
-            stack.callback(self.metrics.add, records)
+            stack.callback(lambda: self.metrics.add(_dated(records, self.metrics.elapsed_seconds)))
             if profiled:
                 self.profiled = stack.enter_context(
                     reporting.profiling(training.pool, training.program)
@@ -173,7 +176,8 @@ class Loop:
                     self._announce_skip(number)
                 else:
                     self._last_finite = number
-                records.append(self._record(training, number, result))
+                position += training.program.global_batch
+                records.append(self._record(training, number, result, position))
         self._wall_seconds = (time.perf_counter() - start) / count
         shown_now = records[-1] | self._rates(training, self._wall_seconds)
         task.update(training.steps, detail=_detail(shown_now))
@@ -187,15 +191,20 @@ class Loop:
         if self._skips <= _SKIPS_TO_ANNOUNCE:
             note(f"warning: step {number} was skipped, as its gradient is not finite.")
 
-    def _record(self, training: Training, number: int, result: StepResult) -> dict[str, Any]:
-        train = self.job.train
+    def _record(
+        self, training: Training, number: int, result: StepResult, position: int
+    ) -> dict[str, Any]:
+        train, seq_len = self.job.train, self.job.source.seq_len
         return {
             "step": number,
             "loss": result.loss,
             "grad_norm": result.grad_norm,
             "skipped": result.skipped,
             "lr": train.base_lr * train.lr_factor(number - 1),
+            "tokens_seen": seq_len and position * seq_len,
+            "epoch": self.samples and position / self.samples,
             "step_seconds": result.seconds,
+            "predicted_step_seconds": self.predicted_seconds,
             **self._rates(training, result.seconds),
         }
 
@@ -248,6 +257,13 @@ class Loop:
             **self._rates(training, seconds),
             "peak_memory_bytes": max(peaks, default=None),
         }
+
+
+def _dated(records: list[dict[str, Any]], seconds: float) -> list[dict[str, Any]]:
+    """Steps that shared a call, of which the last ended after so many `seconds`."""
+    for record in reversed(records):
+        record["elapsed_seconds"], seconds = seconds, seconds - record["step_seconds"]
+    return records
 
 
 def _detail(record: dict[str, Any]) -> str:

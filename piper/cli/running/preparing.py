@@ -1,21 +1,25 @@
 """All that a run checks and makes before it starts a worker, the cheapest first."""
 
 import contextlib
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from piper.capture.batch import BatchForm
 from piper.capture.subject import Subject
 from piper.cli import plans
+from piper.cli.running.dashboards import check_dashboards, dashboards
 from piper.cli.running.loop import Loop
 from piper.cli.running.metrics import METRICS_FILE, Metrics
 from piper.cli.running.resuming import Checkpoints, checkpoint_folder
 from piper.cluster import is_local
-from piper.errors import InputError
+from piper.errors import InputError, several
 from piper.files import prepare_folder, sole_use
 from piper.ir.plan import Program
 from piper.job import Job
 from piper.job.cluster import on_this_host
-from piper.job.data import JobData, job_data
+from piper.job.data.batches import JobData, job_data
+from piper.job.data.reading import ReadData, read_data
 from piper.job.optimizer import check_groups
 from piper.job.tables import LOCAL
 from piper.machine import check_devices, gpu_count, local_kind
@@ -24,7 +28,9 @@ from piper.report import results
 from piper.schedules.strategy import Strategy
 from piper.training import capacity
 from piper.training.evaluation import Evaluation
-from piper.training.storage.export import is_export, weight_files
+from piper.training.storage.adapters import adapter_of
+from piper.training.storage.export import weight_files
+from piper.training.storage.folders import is_ours
 from piper.training.storage.pretrained import INDEX_FILE, WEIGHTS_FILE, Found
 
 
@@ -51,6 +57,7 @@ class Prepared:
     pretrained: Found
     device: str | None
     loop: Loop
+    data: ReadData | None
 
 
 def prepare(
@@ -63,7 +70,11 @@ def prepare(
     device = options.device
     if here:
         job, device = _on_this_machine(job, options, devices or strategy.devices, "cluster.devices")
+    check_dashboards(job, out)
     series = _claim_folders(job, options, held)
+    read = {key: _read(job, key) for key in ("data", "eval_data") if getattr(job.train, key)}
+    if job.train.epochs:
+        job = job.with_steps(_steps_for_epochs(job, read["data"].samples))
     blank, program = plans.compiled(job, strategy)
     check_groups(job, blank.module)
     if here:
@@ -72,11 +83,11 @@ def prepare(
             note(f"This host has one GPU, so the {program.devices} devices are CPU ranks.")
         with job.places.blame(""):
             capacity.check_memory(blank, program, job.train.optimizer_states, device == "cuda")
-    if out is not None:
-        capacity.check_space(out, blank)
-    with progress("Reading the data") if job.train.data else contextlib.nullcontext():
-        data = job_data(job.source, blank)
-    validation = _validation(job, blank, program) if job.train.eval_data else None
+    _check_export(job, blank, out)
+    data = job_data(job.source, blank, "data", read.get("data"))
+    validation = (
+        _validation(job, blank, program, read["eval_data"]) if job.train.eval_data else None
+    )
     with progress("Finding the weights"):
         subject, pretrained = job.source.starting_point(blank)
     checkpoints = Checkpoints(job, data, pretrained, series, options.resume)
@@ -88,8 +99,37 @@ def prepare(
     if out is not None:
         results.keep_others(out, "run")
     timeline = out is not None and options.report
-    loop = Loop(job, data, validation, checkpoints, Metrics(out), timeline, options.kernels)
-    return Prepared(job, subject, program, pretrained, device, loop)
+    metrics = Metrics(out, dashboards(job, out, held) if out else ())
+    own = read.get("data")
+    loop = Loop(
+        job, data, validation, checkpoints, metrics, timeline, options.kernels, own and own.samples
+    )
+    return Prepared(job, subject, program, pretrained, device, loop, own)
+
+
+def _read(job: Job, key: str) -> ReadData:
+    with progress(f"Reading the {key.replace('eval_', 'evaluation ')}"):
+        found = read_data(job.source, key)
+    note(f"{'The data has' if key == 'data' else 'The evaluation has'} {found.summary}")
+    return found
+
+
+def _steps_for_epochs(job: Job, samples: int | None) -> int:
+    if samples is None:
+        raise job.places.error("train.epochs", "a stream has no known length. Give steps instead.")
+    size = BatchForm.of(job.source.batch(), job.model.broadcast or ()).samples
+    steps = math.ceil(round((job.train.epochs or 0) * samples / size, 9)) or 1
+    note(f"epochs = {job.train.epochs:g} takes {several(steps, 'step')}, at a batch of {size}.")
+    return steps
+
+
+def _check_export(job: Job, subject: Subject, out: Path | None) -> None:
+    merges = bool(job.model.lora and job.model.lora.merge)
+    if merges and (adapter := adapter_of(subject.module)):
+        with job.places.blame("model.lora.merge"):
+            adapter.check_merges()
+    if out is not None:
+        capacity.check_space(out, subject, merges)
 
 
 def _forewarn(job: Job, out: Path | None, checkpoints: Checkpoints) -> None:
@@ -124,7 +164,7 @@ def _claim_folders(job: Job, options: RunOptions, held: contextlib.ExitStack) ->
         reports = results.RUN_FILES if options.report else ()
         prepare_folder(out, results.RESULT_FILE, WEIGHTS_FILE, METRICS_FILE, *reports)
         for path in weight_files(out):
-            if path.name != INDEX_FILE and not is_export(path):
+            if path.name != INDEX_FILE and not is_ours(path):
                 raise InputError(
                     f"{path} is not from Piper, and the run would replace it. Give --out another "
                     "folder, or move the file away."
@@ -146,9 +186,11 @@ def _model_folders(job: Job) -> list[Path]:
     return [path if path.is_dir() else path.parent for path in paths]
 
 
-def _validation(job: Job, subject: Subject, program: Program) -> tuple[Evaluation, JobData]:
+def _validation(
+    job: Job, subject: Subject, program: Program, read: ReadData
+) -> tuple[Evaluation, JobData]:
     with progress("Compiling the evaluation"):
-        data = job_data(job.source, subject, "eval_data")
+        data = job_data(job.source, subject, "eval_data", read)
         if next(data.once(), None) is None:
             message = f"it has fewer samples than one batch of {program.global_batch}. Add some."
             raise job.places.error("train.eval_data", message)

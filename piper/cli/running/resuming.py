@@ -8,7 +8,7 @@ from typing import Any
 from piper.errors import InputError
 from piper.inputs.text import shown
 from piper.job import Job
-from piper.job.data import JobData
+from piper.job.data.batches import JobData
 from piper.progress import note
 from piper.training.storage.blocks import DamagedError
 from piper.training.storage.checkpoint import latest_in
@@ -42,7 +42,8 @@ class Checkpoints:
         self, job: Job, data: JobData, pretrained: Found, folder: Path | None, resume: Path | None
     ) -> None:
         self.folder, self._train, self._first_sample = folder, job.train, data.first
-        model = job.model.model_dump(mode="json", exclude={"dtype", "weights"}, exclude_none=True)
+        free: Any = {"dtype": True, "weights": True, "lora": {"merge"}}
+        model = job.model.model_dump(mode="json", exclude=free, exclude_none=True)
         self._identity = {
             "model": json.dumps(model | {"name": Path(job.model.name).name}, sort_keys=True),
             "weights": fingerprint(pretrained),

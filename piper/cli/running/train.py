@@ -7,12 +7,14 @@ from typing import Any
 
 from piper.cli import output, plans
 from piper.cli.running import reporting
+from piper.cli.running.outlook import predicted
 from piper.cli.running.peak import peak_flops_per_second
 from piper.cli.running.preparing import Prepared, RunOptions, prepare
 from piper.cli.running.stopping import stoppable
-from piper.cluster import start_workers
+from piper.cluster import Pool, start_workers
 from piper.errors import InputError, OutOfMemoryError, RunError, WorkerError, several
 from piper.files import json_text, write_text, writing
+from piper.ir.kernels.precision import AnyDtype
 from piper.job import Job
 from piper.job.models.hub import load_tokenizer
 from piper.job.tables import BYTES
@@ -20,8 +22,11 @@ from piper.progress import note, progress
 from piper.report.results import RESULT_FILE, drop_report
 from piper.schedules.strategy import Strategy
 from piper.text import bytes_text, facts, rates_text, seconds_text
+from piper.training.storage.adapters import ADAPTER_FILE
 from piper.training.training import Training
 from profiles.capacity import shortage
+
+_ADAPTER_FOLDER = "adapter"
 
 
 def train(job: Job, strategy: Strategy, options: RunOptions) -> output.Report:
@@ -63,6 +68,8 @@ def _started(run: Prepared, options: RunOptions, restarts: int) -> Iterator[Trai
             if unchecked and (warning := shortage(run.program, pool, job.train.optimizer_states)):
                 note(f"warning: {warning}")
             run.loop.peak_flops_per_second = peak_flops_per_second(run.program, pool)
+            if job.train.log_to and not restarts:
+                run.loop.predicted_seconds = _predicted_seconds(run, pool)
             training = Training(
                 run.subject,
                 run.program,
@@ -75,6 +82,14 @@ def _started(run: Prepared, options: RunOptions, restarts: int) -> Iterator[Trai
         yield training
 
 
+def _predicted_seconds(run: Prepared, pool: Pool) -> float | None:
+    try:
+        return predicted(run.job, run.program, pool)[0].step_seconds
+    except InputError as error:
+        note(f"The logs will have no predicted step time: {error}")
+        return None
+
+
 def _trained(
     run: Prepared, training: Training, strategy: Strategy, options: RunOptions, restarts: int
 ) -> output.Report:
@@ -83,17 +98,22 @@ def _trained(
         result = {
             **loop.measured(training),
             "restarts": restarts,
+            "data_samples": run.data and run.data.samples,
+            "data_tokens": run.data and run.data.tokens,
             "model": job.name,
             "devices": run.program.devices,
             "device": pool.device_type,
             "strategy": strategy.as_dict(),
         }
         if out is not None:
-            _write(job, training, result, out)
+            _write(run, training, result, out)
     title = plans.title(job, run.program, pool.device_type)
     rows = {"strategy": str(strategy), **_rows(result, len(loop.warm_seconds))}
     if out is not None:
-        rows["written"] = f"the weights, {RESULT_FILE} and the metrics, in {out}"
+        is_adapter = (out / ADAPTER_FILE).exists()
+        rows["written"] = (
+            f"the {'adapter' if is_adapter else 'weights'}, {RESULT_FILE} and the metrics, in {out}"
+        )
     if out is not None and options.report and loop.results:
         training.close()
         if written := reporting.write_run_report(
@@ -111,9 +131,16 @@ def _trained(
     return output.Report(result, [f"Measured: {title}", facts(rows)])
 
 
-def _write(job: Job, training: Training, result: dict[str, Any], out: Path) -> None:
+def _write(run: Prepared, training: Training, result: dict[str, Any], out: Path) -> None:
+    job = run.job
     with progress("Writing the weights"):
-        training.export(out)
+        dtype: AnyDtype | None = job.train.export_dtype
+        if merges := bool(job.model.lora and job.model.lora.merge):
+            training.export(out / _ADAPTER_FOLDER)
+            # Weights that the library has loaded have lost the type that they came in.
+            is_loaded = not any(weight.is_meta for weight in run.subject.module.parameters())
+            dtype = dtype or (job.source.stored_dtype if is_loaded else None)
+        training.export(out, dtype, merges)
         if job.source.tokenizer and job.tokenizer != BYTES:
             # A job without text need not have one.
             with contextlib.suppress(InputError), writing(f"the tokenizer to {out}"):

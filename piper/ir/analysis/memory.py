@@ -8,6 +8,7 @@ from typing import assert_never
 from weakref import WeakKeyDictionary
 
 from piper.ir import instructions as ir
+from piper.ir.analysis.muon import scratch_bytes
 from piper.ir.bucket import WINDOWS, Bucket
 from piper.ir.plan import Plan
 
@@ -46,7 +47,7 @@ class Footprints:
             case ir.Copy(targets=targets):
                 added = sum(buffer.held_bytes(load) for buffer in targets)
             case ir.Optimize(buckets):
-                return max(map(_staging_bytes, buckets), default=0), 0
+                return max([scratch_bytes(buckets), *map(_staging_bytes, buckets)]), 0
             case ir.Send() | ir.Wait() | ir.HostWait() | ir.Zero() | ir.Norm():
                 pass
             case ir.Peaks() | ir.Quantize():
@@ -63,11 +64,11 @@ def _staging_bytes(bucket: Bucket) -> int:
     return pieces * bucket.piece * bucket.master.spec.dtype.itemsize
 
 
-def resting_bytes(plan: Plan, optimizer_states: int = ADAM_STATES) -> int:
+def resting_bytes(plan: Plan, optimizer_states: float = ADAM_STATES) -> int:
     """What a device holds throughout a step: resident buffers, optimizer state and the batch."""
-    trained = sum(b.master.nbytes() for b in plan.buckets if b.gradients and not b.offloaded)
+    state = sum(b.state_bytes(optimizer_states) for b in plan.buckets if not b.offloaded)
     fed = sum(feed.nbytes() for feed in plan.feeds) * len(plan.microbatches)
-    return sum(buffer.held_bytes() for buffer in plan.resident) + optimizer_states * trained + fed
+    return sum(buffer.held_bytes() for buffer in plan.resident) + state + fed
 
 
 def host_peak_bytes(
@@ -84,8 +85,8 @@ def host_peak_bytes(
         return sum(sizes) if instruction.to_host else -sum(sizes)
 
     held = itertools.accumulate((change(each) for each, _ in plan.entries), initial=0)
-    masters = sum(bucket.master.nbytes() for bucket in plan.buckets if bucket.offloaded)
-    return (1 + optimizer_states) * masters + max(held)
+    away = (bucket for bucket in plan.buckets if bucket.offloaded)
+    return sum(b.master.nbytes() + b.state_bytes(optimizer_states) for b in away) + max(held)
 
 
 def peaks_by_entry(

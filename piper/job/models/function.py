@@ -14,8 +14,8 @@ from piper.capture.huggingface import pretrained_modules
 from piper.capture.subject import Subject
 from piper.errors import InputError
 from piper.inputs.user_code import UserFunction
-from piper.job.data_inputs import with_inputs_of_data
 from piper.job.keys import unknown_key
+from piper.job.models.data_inputs import with_inputs_of_data, with_positions
 from piper.job.models.source import Source
 from piper.job.spec import JobSpec
 from piper.job.tables import ModelTable
@@ -41,6 +41,7 @@ class FunctionSource(Source):
             if job.dtype:
                 self._module.to(self.weight_dtype)
             self._batch = with_inputs_of_data(job, self._module, batch)
+        self._batch, self._module = with_positions(job, self._batch), self.adapted(self._module)
         for inner in pretrained_modules(self._module)[:1]:
             folder, vocab = Path(inner.name_or_path), getattr(inner.config, "vocab_size", None)
             is_of_bytes = vocab == 256 and folder.is_dir() and not any(folder.glob("tokenizer*"))
@@ -62,6 +63,8 @@ class FunctionSource(Source):
 
     def example(self) -> Batch:
         return self._batch
+
+    batch = example
 
     def _check_keys(self) -> None:
         job, fix = self.job, "The function's arguments go under [model.args]."

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from piper.capture.subject import Subject
@@ -54,6 +55,10 @@ class HubSource(LanguageSource):
     def sizes(self) -> dict[str, Any]:
         return super().sizes or {**sizes_of(self.config.get_text_config()), "seq_len": self.seq_len}
 
+    @property
+    def stored_dtype(self) -> torch.dtype | None:
+        return self.config.dtype if self._weights() else None
+
     def build(self, real_weights: bool) -> nn.Module:
         models, config = _transformers().AutoModelForCausalLM, copy.deepcopy(self.config)
         options: dict[str, Any] = {"dtype": self.weight_dtype, "trust_remote_code": False}
@@ -81,8 +86,12 @@ class HubSource(LanguageSource):
     def weight_files(self) -> Path | None:
         """None unless they are safetensors that need no dequantising."""
         name = self._weights()
-        if self.job.model.weights or not name or hasattr(self.config, "quantization_config"):
-            return super().weight_files()
+        if (
+            (given := super().weight_files())
+            or not name
+            or hasattr(self.config, "quantization_config")
+        ):
+            return given
         with self.job.places.blame("model.name"), _explained(f"cannot load {self.job.name}"):
             folder = Path(name) if Path(name).is_absolute() else _downloaded(name)
         return folder if folder and _first_in(folder, _SAFETENSORS) else None

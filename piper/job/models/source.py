@@ -3,6 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,17 @@ import torch
 from torch import nn
 
 from piper.capture.batch import Batch
+from piper.capture.documents import check_keeps_documents_apart
 from piper.capture.subject import Subject, capture_subject
 from piper.inputs.text import shown
-from piper.job.data_inputs import with_inputs_of_data
+from piper.job.models.data_inputs import with_inputs_of_data, with_positions
+from piper.job.models.lora import add_adapters, draw_adapters
+from piper.job.optimizer import hidden_matrices
 from piper.job.spec import JobSpec
 from piper.job.tables import BYTES
 from piper.models import ModelConfig
+from piper.training.optimizers import with_muon
+from piper.training.storage.adapters import holds_adapter
 from piper.training.storage.pretrained import Found, find_weights
 
 _MOST_BYTES_BUILT_WHOLE = 2**30
@@ -49,6 +55,10 @@ class Source(abc.ABC):
     def subject(self, real_weights: bool) -> Subject: ...
 
     @abc.abstractmethod
+    def batch(self) -> Batch:
+        """A global batch of the form that the model is captured for."""
+
+    @abc.abstractmethod
     def recaptured(self, subject: Subject) -> Subject:
         """The same module, captured in the mode that it has now."""
 
@@ -58,12 +68,28 @@ class Source(abc.ABC):
         A large model stays on the meta device. `blank` is that model, if it is at hand.
         """
         subject, path = blank or self.subject(real_weights=False), self.weight_files()
-        if path is not None:
-            with self.job.places.blame("model.weights" if self.job.model.weights else "model.name"):
-                return subject, find_weights(subject.module, path)
-        if self.is_built_whole(subject):
-            return self.subject(real_weights=True), {}
-        return subject, {}
+        with self.job.places.blame("model.weights" if self.job.model.weights else "model.name"):
+            found = find_weights(subject.module, path) if path else {}
+        if not found and self.is_built_whole(subject):
+            subject = self.subject(real_weights=True)
+        if self.job.model.lora:
+            with self.seeded():
+                draw_adapters(subject.module)
+        if adapter := self.adapter_folder:
+            with self.job.places.blame("model.weights"):
+                found |= find_weights(subject.module, adapter)
+        return subject, found
+
+    @property
+    def adapter_folder(self) -> Path | None:
+        """What `weights` names, if that is an adapter. The other weights are then the model's."""
+        path = Path(self.job.model.weights or "")
+        return path if self.job.model.weights and holds_adapter(path) else None
+
+    @property
+    def stored_dtype(self) -> torch.dtype | None:
+        """The type of the model's own weights, if its configuration tells."""
+        return None
 
     def origin(self, found: Found) -> str:
         """What the model's weights are, in a few words."""
@@ -72,7 +98,8 @@ class Source(abc.ABC):
         return f"fresh weights, drawn at random from seed {self.job.train.seed}"
 
     def weight_files(self) -> Path | None:
-        return Path(self.job.model.weights) if self.job.model.weights else None
+        is_own = not self.job.model.weights or self.adapter_folder
+        return None if is_own else Path(self.job.model.weights or "")
 
     def is_built_whole(self, subject: Subject) -> bool:
         return sum(p.nbytes for p in subject.module.parameters()) <= _MOST_BYTES_BUILT_WHOLE
@@ -91,16 +118,32 @@ class Source(abc.ABC):
             torch.manual_seed(self.job.train.seed)
             yield
 
+    def adapted(self, module: nn.Module) -> nn.Module:
+        """With the job's LoRA layers, whose weights are not yet drawn."""
+        if lora := self.job.model.lora:
+            with self.job.places.blame("model.lora"):
+                add_adapters(module, lora)
+        return module
+
     def captured(self, module: nn.Module, batch: Batch, cache_key: str | None = None) -> Subject:
-        with self.job.places.blame("model.name"):
-            return capture_subject(
+        job = self.job
+        if cache_key and job.model.lora:
+            cache_key += f" {job.model.lora.model_dump_json(exclude={'merge'})} {version('peft')}"
+        with job.places.blame("model.name"):
+            subject = capture_subject(
                 module,
                 batch,
-                broadcast=self.job.model.broadcast or (),
-                compute_dtype=_COMPUTED_IN.get(self.job.dtype, self.job.dtype),
-                grad_dtype=self.job.grad_dtype,
+                broadcast=job.model.broadcast or (),
+                compute_dtype=_COMPUTED_IN.get(job.dtype, job.dtype),
+                grad_dtype=job.grad_dtype,
                 cache_key=cache_key,
             )
+        if job.train.packing:
+            with job.places.blame("train.packing"):
+                check_keeps_documents_apart(subject.model)
+        if job.train.optimizer == "muon":
+            subject = with_muon(subject, hidden_matrices(module))
+        return subject
 
 
 class LanguageSource(Source):
@@ -124,16 +167,23 @@ class LanguageSource(Source):
     @abc.abstractmethod
     def build(self, real_weights: bool) -> nn.Module: ...
 
-    def subject(self, real_weights: bool) -> Subject:
+    def module(self, real_weights: bool) -> nn.Module:
         with self.seeded(), contextlib.nullcontext() if real_weights else torch.device("meta"):
-            module = self.build(real_weights).train()
-        return self._on_tokens(module)
+            module = self.build(real_weights)
+        return self.adapted(module).train()
+
+    def subject(self, real_weights: bool) -> Subject:
+        return self.captured(self.module(real_weights), self.batch(), self.cache_key)
 
     def recaptured(self, subject: Subject) -> Subject:
-        return self._on_tokens(subject.module)
+        return self.captured(subject.module, self.batch(), self.cache_key)
 
-    def _on_tokens(self, module: nn.Module) -> Subject:
-        tokens = torch.zeros(self.seq_len, dtype=torch.long).expand(self.job.global_batch or 1, -1)
-        batch = {"input_ids": tokens, "labels": tokens}
-        self._batch = self._batch or with_inputs_of_data(self.job, module, batch)
-        return self.captured(module, self._batch, self.cache_key)
+    def batch(self) -> Batch:
+        if self._batch is None:
+            size = self.job.global_batch or 1
+            tokens = torch.zeros(self.seq_len, dtype=torch.long).expand(size, -1)
+            batch = with_positions(self.job, {"input_ids": tokens, "labels": tokens})
+            if ".py:" in str(self.job.train.data):
+                batch = with_inputs_of_data(self.job, self.module(real_weights=False), batch)
+            self._batch = batch
+        return self._batch

@@ -200,7 +200,10 @@ class StateTraffic:
             if len(h.holders) > 1 and h.bucket.owned_gradients
         ]
         steps += [ir.Norm(buckets, store.squares), *self._sum_totals()]
-        steps.append(ir.Optimize(buckets, store.squares))
+        channel = None
+        if any(bucket.divides(m) for bucket in buckets for m in bucket.members if m.muon):
+            channel = self._groups.within(self._group, Axis(self._groups.size), ir.COMPUTE_STREAM)
+        steps.append(ir.Optimize(buckets, store.squares, channel))
         for update, counts in store.counts.items():
             if bias := store.constants.get(update.buffer):
                 steps.append(

@@ -13,7 +13,8 @@ from piper.ir.buffer import Buffer, Operand, Shard, View
 from piper.ir.dag import Node, Replication
 from piper.ir.instructions import COMPUTE_STREAM
 from piper.ir.kernels.graph import Spec
-from piper.ir.kernels.precision import Precision, master_dtype, packing_of
+from piper.ir.kernels.precision import master_dtype, packing_of
+from piper.ir.model import Model
 from piper.lowering.groups import Axis, Groups
 from piper.lowering.narrowing import SCALES
 from piper.lowering.regions import Region
@@ -71,7 +72,7 @@ def make_buckets(
     regions: list[Region],
     groups: Groups,
     tp: int,
-    precision: Precision,
+    model: Model,
 ) -> list[list[Holding]]:
     """Each group's holdings. A parameter that several groups hold has the same bucket in each."""
     firsts: dict[str, tuple[Node, Region, object]] = {}
@@ -110,7 +111,7 @@ def make_buckets(
     ]
     for number, draft in enumerate(drafts):
         for group in draft.holders:
-            layout = _Layout(script, trained, groups, precision, scales[group])
+            layout = _Layout(script, trained, groups, model, scales[group])
             holdings[group].append(_hold(f"bucket {number}", draft, group, layout))
     return holdings
 
@@ -157,12 +158,13 @@ class _Layout(NamedTuple):
     script: Script
     trained: set[str]
     groups: Groups
-    precision: Precision
+    model: Model
     scales: dict[str, View]
 
 
 def _hold(name: str, draft: _Draft, group: int, layout: _Layout) -> Holding:
-    script, trained, groups, precision, scales = layout
+    script, trained, groups, model, scales = layout
+    precision = model.precision
     rules, dtype = draft.rules, script.specs[draft.names[0]].dtype
     trains = draft.names[0] in trained
     sets = groups.sets(draft.axis, rules.shard_size)
@@ -173,7 +175,9 @@ def _hold(name: str, draft: _Draft, group: int, layout: _Layout) -> Holding:
     members, numel, unit = [], 0, _ALIGNMENT_BYTES // dtype.itemsize
     for parameter in draft.names:
         member = Member(parameter, numel, script.specs[parameter].sizes(), among=among)
-        member = replace(member, scales=scales.get(parameter))
+        member = replace(
+            member, scales=scales.get(parameter), muon=trains and parameter in model.muon
+        )
         if part := script.parts[parameter]:
             member = replace(
                 member, cut=part.cut, second_cut=part.second_cut, second_ways=part.axis.folds

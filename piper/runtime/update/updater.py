@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from piper.runtime.streams import Streams
 from piper.runtime.update import fused
 from piper.runtime.update.fused import FusedUpdate, Trained
+from piper.runtime.update.muon import SharedMuon
 from piper.runtime.update.staged import StagedUpdate
 
 MakeOptimizer = Callable[[list[tuple[str, nn.Parameter]]], torch.optim.Optimizer]
@@ -51,9 +52,15 @@ class Updater:
         self._kernels: list[FusedUpdate] = []
         self._steps: list[Tensor] = []
 
-    def step(self, squares: Tensor, clip_norm: float | None, streams: Streams) -> None:
+    def step(
+        self,
+        squares: Tensor,
+        clip_norm: float | None,
+        streams: Streams,
+        muon: SharedMuon | None = None,
+    ) -> None:
         """Clip as `torch.nn.utils.clip_grad_norm_` does, by the norm that `squares` gives."""
-        if self.optimizer is None:
+        if self.optimizer is None and muon is None:
             return
         scale = skip = None
         if self._may_wait or not self._kernels:
@@ -69,13 +76,17 @@ class Updater:
             for flat in self._gradients:
                 flat.div_(scale)
             scale = None
+        # A device without any piece of a matrix still takes part in the exchanges.
+        done = muon.step(self.optimizer, self.trained, self.lr_factor) if muon else set()
+        if self.optimizer is None:
+            return
         with _scaled_rates(self.optimizer, self.lr_factor):
             if self._fused:
                 self._fused_step(
                     self.optimizer, streams, None if scale is None else scale.float(), skip
                 )
             else:
-                self._ordinary_step(self.optimizer)
+                self._ordinary_step(self.optimizer, [t for t in self.trained if t.name not in done])
 
     def _fused_step(
         self,
@@ -105,12 +116,12 @@ class Updater:
                 self._kernels.append(kernel)
                 self._steps += kernel.steps
 
-    def _ordinary_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def _ordinary_step(self, optimizer: torch.optim.Optimizer, trained: Sequence[Trained]) -> None:
         """Any optimizer. Where its parameters are offloaded, it runs on the host."""
-        for each in self.trained:
+        for each in trained:
             each.parameter.grad = each.gradient.to(each.value)
         optimizer.step()
-        for _, parameter, value, _, _, weights in self.trained:
+        for _, parameter, value, _, _, weights in trained:
             # An optimizer may assign to `.data`, which takes it out of the flat buffer.
             if parameter.data_ptr() != value.data_ptr():
                 parameter.data = value.copy_(parameter)

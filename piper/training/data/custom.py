@@ -16,9 +16,9 @@ from piper.capture.batch import BatchForm, Inputs, input_name
 from piper.errors import InputError
 from piper.inputs.user_code import UserFunction
 from piper.training.data.order import Data, Epochs, mixed
-from piper.training.data.tokens import IDS, LABELS
+from piper.training.data.tokens import IDS, LABELS, POSITIONS
 
-_MASK, _POSITIONS = input_name("attention_mask"), input_name("position_ids")
+_MASK = input_name("attention_mask")
 
 
 def custom_data(function: UserFunction, form: BatchForm, seed: int, shuffle: bool) -> Data:
@@ -186,8 +186,8 @@ def _rows(item: Any, form: BatchForm, where: str) -> Inputs:
     for name in (name for name in names if name not in given):
         raise InputError(f"{where} has no {name}. It has {', '.join(given) or 'nothing'}.")
     rows = {name: _tensor(given[name], name, form, where) for name in names}
-    if IDS in rows and len(rows.get(_POSITIONS, ())) == 1:
-        rows[_POSITIONS] = rows[_POSITIONS].expand(len(rows[IDS]), *rows[_POSITIONS].shape[1:])
+    if IDS in rows and len(rows.get(POSITIONS, ())) == 1:
+        rows[POSITIONS] = rows[POSITIONS].expand(len(rows[IDS]), *rows[POSITIONS].shape[1:])
     if len({len(tensor) for tensor in rows.values()}) > 1:
         raise InputError(f"The tensors in {where} differ in their number of samples.")
     if makes_labels and LABELS in rows and _MASK in given:
@@ -201,7 +201,7 @@ def _rows(item: Any, form: BatchForm, where: str) -> Inputs:
 
 def _warn_of_unused(item: Any, form: BatchForm) -> None:
     for key in item if isinstance(item, Mapping) else ():
-        if input_name(key) not in (*form.shapes, _MASK, _POSITIONS):
+        if input_name(key) not in (*form.shapes, _MASK, POSITIONS):
             message = f"The data's '{key}' is left out, as the model's batch has no such input."
             warnings.warn(message, stacklevel=1)
 
@@ -209,11 +209,11 @@ def _warn_of_unused(item: Any, form: BatchForm) -> None:
 def _refuse_dropped(dropped: Mapping[str, Any], rows: Inputs, where: str) -> None:
     """Only plain positions, and padding at the end that has no labels, change nothing."""
     ids = rows[IDS]
-    for name in dropped.keys() & {_MASK, _POSITIONS}:
+    for name in dropped.keys() & {_MASK, POSITIONS}:
         given = torch.as_tensor(dropped[name]).long()
         if is_idle := given.numel() in (ids.numel(), ids.shape[1]):
             given = given.reshape(-1, ids.shape[1]).expand_as(ids)
-            if name == _POSITIONS:
+            if name == POSITIONS:
                 is_idle = given.equal(torch.arange(ids.shape[1]).expand_as(ids))
             else:
                 counted = rows.get(LABELS, ids) != -100

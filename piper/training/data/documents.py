@@ -1,19 +1,20 @@
-"""Read text, JSON Lines and CSV files of any size, as editors on any system save them."""
+"""Read text, JSON and CSV files, as editors on any system save them."""
 
 import contextlib
 import csv
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from piper.errors import InputError, suggest
 from piper.inputs.text import as_text, check_readable, shown
 from piper.training.data.kinds import DELIMITERS, opened
+from piper.training.data.records import COMPANIONS, Layout, Record
 
-_LONGEST_CELL = 2**28
+_LONGEST_CELL, _MOST_ARRAY_CHARACTERS = 2**28, 2**30
 _BEFORE_HEADER = re.compile(r"(sep=.)?\s*")  # Excel's
 _PIECE_CHARACTERS = 2**18
 _BLANK_LINES = re.compile(r"\s*\n")
@@ -46,23 +47,45 @@ def _cut(text: str) -> int:
     return len(text[: text.rfind("\n") + 1].rstrip()) or len(text)
 
 
-def records(path: Path, key: str) -> Iterator[str]:
-    """The text under `key` in each line. Blank lines and empty texts are passed over."""
+def json_records(path: Path) -> Iterator[Record]:
+    """The objects of an array, or one from each line. Blank lines are passed over."""
     with _opened(path) as file:
-        for number, line in enumerate(file, start=1):
-            _readable(line, path, number)
-            # Files that were joined keep their byte order marks.
-            if line := line.lstrip("\ufeff").strip():
-                try:
-                    text = _text_of(line, key)
-                except InputError as error:
-                    raise InputError(f"{shown(path)}, line {number}: {error}") from None
-                if text:
-                    yield text
+        lines = ((number, _readable(line, path, number)) for number, line in enumerate(file, 1))
+        # Files that were joined keep their byte order marks.
+        filled = ((n, text) for n, line in lines if (text := line.lstrip("\ufeff").strip()))
+        for at, (number, line) in enumerate(filled):
+            if not at and line.startswith("["):
+                yield from _items(path, line + "\n" + file.read(_MOST_ARRAY_CHARACTERS), number)
+                return
+            place = f"{shown(path)}, line {number}"
+            yield Record(place, _parsed(line, path, number))
 
 
-def cells(path: Path, key: str) -> Iterator[str]:
-    """The texts in the column that the first row calls `key`. Empty ones are passed over."""
+def _items(path: Path, text: str, first_line: int) -> Iterator[Record]:
+    if len(text) > _MOST_ARRAY_CHARACTERS:
+        raise InputError(
+            f"{shown(path)}: a JSON array is read whole, and may have 1 GiB. Save it as JSON Lines "
+            "or Parquet."
+        )
+    for number, item in enumerate(_parsed(_readable(text, path, first_line), path, first_line), 1):
+        yield Record(f"{shown(path)}, item {number}", item)
+
+
+def _parsed(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        line, cause = first_line, str(error)
+        if isinstance(error, json.JSONDecodeError):
+            line, cause = line + error.lineno - 1, f"{error.msg} at column {error.colno}"
+        raise InputError(
+            f"{shown(path)}, line {line}: this is not JSON ({cause}). The file must be one array "
+            'of objects, or have one on each line, such as {"text": "..."}.'
+        ) from None
+
+
+def csv_records(path: Path, layouts: Sequence[Layout]) -> Iterator[Record]:
+    """The cells of the first of `layouts` whose columns the first row names."""
     csv.field_size_limit(_LONGEST_CELL)
     with _opened(path) as file:
         lines = itertools.dropwhile(
@@ -70,15 +93,21 @@ def cells(path: Path, key: str) -> Iterator[str]:
         )
         first, header = next(lines, (1, ""))
         splits = {each: next(csv.reader([header], delimiter=each), []) for each in DELIMITERS}
-        delimiter = max(splits, key=lambda d: (bool(_columns(splits[d], key)), len(splits[d])))
+
+        def layout_in(names: list[str]) -> Layout:
+            return next((keys for keys in layouts if all(_columns(names, k) for k in keys)), ())
+
+        delimiter = max(splits, key=lambda d: (bool(layout_in(splits[d])), len(splits[d])))
         names = splits[delimiter]
-        if len(columns := _columns(names, key)) != 1:
-            fault = "has more than one column" if columns else "has no column"
+        columns = {key: _columns(names, key) for key in layout_in(names) or layouts[0]}
+        for key in (key for key, found in columns.items() if len(found) != 1):
+            fault = "has more than one column" if columns[key] else "has no column"
             known = suggest(key, [name[:40] for name in names]) if names else ""
             raise InputError(
                 f"{shown(path)}, line {first}: the header {fault} '{key}'. Begin the file with the "
                 f"columns' names, and set text_key under [train]. {known}".rstrip()
             )
+        columns |= {key: found for key in COMPANIONS if (found := _columns(names, key))}
         is_spaced = f"{delimiter} " in header
         readable = (_readable(line, path, number) for number, line in lines)
         rows = csv.reader(readable, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
@@ -89,7 +118,8 @@ def cells(path: Path, key: str) -> Iterator[str]:
                     raise csv.Error(f"it has {len(row)} cells, and the header {len(names)}")
                 if delimiter == "\t" and any(_swallows_rows(cell, len(names)) for cell in row):
                     raise csv.Error("a quote that opens a cell runs on over the next rows")
-                yield from filter(None, [row[columns[0]]])
+                cells = {key: row[at] for key, (at, *_) in columns.items()}
+                yield Record(f"{shown(path)}, line {first + rows.line_num}", cells)
         except csv.Error as error:
             raise InputError(
                 f"{shown(path)}, line {first + rows.line_num}: {error}. Put each text in double "
@@ -105,26 +135,6 @@ def _columns(names: list[str], key: str) -> list[int]:
 def _swallows_rows(cell: str, columns: int) -> bool:
     """Many who write tabs between cells quote nothing."""
     return 0 < cell.count("\t") == cell.count("\n") * (columns - 1)
-
-
-def _text_of(line: str, key: str) -> str:
-    fix = f'Each line must be one object, such as {{"{key}": "..."}}.'
-    try:
-        record = json.loads(line, strict=False)
-    except (ValueError, RecursionError) as error:
-        placed = isinstance(error, json.JSONDecodeError) and f"{error.msg} at column {error.colno}"
-        cause = placed or error
-        raise InputError(f"this is not JSON ({cause}). {fix}") from None
-    if not isinstance(record, dict):
-        raise InputError(f"this is no JSON object. {fix}")
-    if key not in record:
-        known = suggest(key, record) if record else ""
-        raise InputError(f"it has no '{key}'. Set text_key under [train]. {known}".rstrip())
-    if not isinstance(text := record[key], str):
-        raise InputError(f"'{key}' is {json.dumps(text)[:40]}, not text. {fix}")
-    if re.search("[\ud800-\udfff]", text):
-        raise InputError(f"'{key}' has half of a surrogate pair, which is no character. Remove it.")
-    return text
 
 
 @contextlib.contextmanager

@@ -14,28 +14,32 @@ from typing import Any, Literal
 from piper.errors import InputError
 from piper.inputs.text import decoded, refuse_pointer, shown
 
-Kind = Literal["text", "json", "table", "numpy", "llm.c", "bare"]
-TOKEN_KINDS = ("numpy", "llm.c", "bare")
+Kind = Literal["text", "json", "table", "parquet", "arrow", "numpy", "llm.c", "megatron", "bare"]
+TOKEN_KINDS = ("numpy", "llm.c", "megatron", "bare")
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
 # The first number of llm.c's header, and the type of the tokens that follow.
 LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}
 DELIMITERS = ",\t;|"
 
 _START_BYTES = 2**16
 _GZIP = b"\x1f\x8b\x08"
+_COLUMNAR: dict[bytes, Kind] = {
+    rb"PAR1\x15": "parquet",
+    rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0": "arrow",
+}
 _UNREAD = {
-    rb"PAR1\x15": "a Parquet file",
-    rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0": "an Arrow file",
     rb"PK\x03\x04": "a zip archive, as torch.save and np.savez write",
     rb"\x80[\x04\x05]\x95.{4}\0{4}|\x80\x02\x8a\n": "a pickle",
     rb".{4}\0{4}\{\"": "a safetensors file",
     rb"\x89HDF": "an HDF5 file",
     rb"SQLite format": "an SQLite database",
-    rb"MMIDIDX": "the index of a Megatron data set",
+    rb"MMIDIDX": "a Megatron index with no .bin of the same name beside it",
     rb"\x28\xb5\x2f\xfd": "packed with Zstandard",
     rb"BZh\d1AY&SY": "packed with bzip2",
     rb"\xfd7zXZ": "packed with xz",
     rb".{257}ustar(\0| +\0)": "a tar archive",
 }
+_BY_SUFFIX: dict[str, Kind] = {".bin": "bare", ".parquet": "parquet", ".arrow": "arrow"}
 _COLUMN = re.compile(r"[^\W\d][\w.-]*( \w+)?")
 _TELLING_ROWS = 20
 
@@ -48,14 +52,25 @@ def kind_of(path: Path) -> Kind:
         if re.match(signature, start, re.DOTALL):
             raise InputError(
                 f"{shown(path)} is {what}, which Piper does not read. Unpack or convert it to "
-                "text, JSON Lines, CSV or .npy, or load it in a file.py:function."
+                "text, JSON, CSV, Parquet or .npy, or load it in a file.py:function."
             )
+    if has_megatron_index(path):
+        return "megatron"
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if kind := _token_kind(start, suffix):
+    columnar = (kind for sign, kind in _COLUMNAR.items() if re.match(sign, start, re.DOTALL))
+    if kind := next(columnar, None) or _binary_kind(start, suffix):
         if is_packed:
-            raise InputError(f"{shown(path)} holds packed tokens. Unpack it with gunzip.")
+            raise InputError(f"{shown(path)} is read in place. Unpack it with gunzip.")
         return kind
     return _text_kind(path, decoded(start, "replace"), suffix)
+
+
+def has_megatron_index(path: Path) -> bool:
+    if path.suffix != ".bin" or not (index := path.with_suffix(".idx")).is_file():
+        return False
+    with opened(index) as raw:
+        refuse_pointer(index)
+        return raw.read(len(MEGATRON_MAGIC)) == MEGATRON_MAGIC
 
 
 @contextlib.contextmanager
@@ -78,12 +93,12 @@ def reads_as_text(start: bytes) -> bool:
     )
 
 
-def _token_kind(start: bytes, suffix: str) -> Kind | None:
+def _binary_kind(start: bytes, suffix: str) -> Kind | None:
     if start.startswith(b"\x93NUMPY") or suffix == ".npy":
         return "numpy"
     if int.from_bytes(start[:4], "little") in LLMC_TYPES:
         return "llm.c"
-    return "bare" if suffix == ".bin" else None
+    return _BY_SUFFIX.get(suffix)
 
 
 def _text_kind(path: Path, start: str, suffix: str) -> Kind:

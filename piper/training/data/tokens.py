@@ -19,7 +19,7 @@ from piper.inputs.text import shown
 from piper.training.data.kinds import LLMC_TYPES, Kind, reads_as_text
 from piper.training.data.order import mixed
 
-IDS, LABELS = input_name("input_ids"), input_name("labels")
+IDS, LABELS, POSITIONS = map(input_name, ("input_ids", "labels", "position_ids"))
 
 _LLMC_HEADER_BYTES = 1024
 _GLIMPSE = 4096
@@ -49,6 +49,11 @@ def token_file(path: Path, kind: Kind, dtype: str | None, vocab: int | None) -> 
             file = (_numpy_file if kind == "numpy" else _llmc_file)(path, path.stat().st_mtime_ns)
     except OSError as error:
         raise InputError(f"{shown(path)}: cannot read the data file: {error.strerror}.") from None
+    return watched(file)
+
+
+def watched(file: TokenFile) -> TokenFile:
+    """Such that a change to the file is noticed."""
     return file._replace(ends=_ends(_mapped(file)))
 
 
@@ -107,7 +112,7 @@ def _mapped(file: TokenFile) -> Array:
         raise InputError(f"{shown(file.path)}: cannot read the data file: {cause}.") from None
 
 
-def _array(part: TokenFile | Array) -> Array:
+def array_of(part: TokenFile | Array) -> Array:
     if not isinstance(part, TokenFile):
         return part
     if _ends(tokens := _mapped(part)) != part.ends:
@@ -121,6 +126,18 @@ def _ends(tokens: Array) -> int:
     return zlib.crc32(tokens[:_GLIMPSE].tobytes() + tokens[-_GLIMPSE:].tobytes())
 
 
+def glimpsed(parts: Sequence[TokenFile | Array], seq_len: int) -> str:
+    """A digest of their lengths, and of numbers that are spread over them."""
+    lengths = [part.length if isinstance(part, TokenFile) else len(part) for part in parts]
+    digest = hashlib.sha256(np.array([*lengths, seq_len], "<i8").tobytes())
+    count = max(1, _GLIMPSES // len(parts))
+    for tokens in map(array_of, parts):
+        starts = range(0, len(tokens), max(_GLIMPSE, len(tokens) // count))
+        for start in (*starts, max(0, len(tokens) - _GLIMPSE)):
+            digest.update(tokens[start : start + _GLIMPSE].astype("<i8").tobytes())
+    return digest.hexdigest()[:16]
+
+
 class TokenSamples:
     """Each part is cut into samples of `seq_len`. Tokens that do not fill its last are left out."""
 
@@ -131,23 +148,21 @@ class TokenSamples:
 
     @property
     def identity(self) -> str:
-        digest = hashlib.sha256(np.array([*self.lengths, self._seq_len], "<i8").tobytes())
-        count = max(1, _GLIMPSES // len(self._parts))
-        for tokens in map(_array, self._parts):
-            starts = range(0, len(tokens), max(_GLIMPSE, len(tokens) // count))
-            for start in (*starts, max(0, len(tokens) - _GLIMPSE)):
-                digest.update(tokens[start : start + _GLIMPSE].astype("<i8").tobytes())
-        return digest.hexdigest()[:16]
+        return glimpsed(self._parts, self._seq_len)
 
     def __len__(self) -> int:
         return self._firsts[-1]
 
+    def place_of(self, index: int) -> tuple[int, int]:
+        """The number of a sample's part, and that of its first token there."""
+        part = bisect.bisect_right(self._firsts, index) - 1
+        return part, (index - self._firsts[part]) * self._seq_len
+
     def take(self, indices: Sequence[int], position: int) -> Inputs:
         rows = np.empty((len(indices), self._seq_len), np.int64)
         for row, index in zip(rows, indices, strict=True):
-            part = bisect.bisect_right(self._firsts, index) - 1
-            start = (index - self._firsts[part]) * self._seq_len
-            row[:] = _array(self._parts[part])[start : start + self._seq_len]
+            part, start = self.place_of(index)
+            row[:] = array_of(self._parts[part])[start : start + self._seq_len]
         return _inputs(rows)
 
 

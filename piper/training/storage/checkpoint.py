@@ -12,8 +12,10 @@ from typing import Any
 from piper.errors import InputError, RunError
 from piper.runtime.parts import whole_box
 from piper.training.storage import shares
+from piper.training.storage.adapters import holds_adapter
 from piper.training.storage.blocks import SHARING_ADVICE, DamagedError, Stored
-from piper.training.storage.chunks import Written, metadata, write_boxes
+from piper.training.storage.chunks import METADATA_FILE, Written, metadata, write_boxes
+from piper.training.storage.export import adapter_files
 from piper.training.storage.folders import checkpoints_in, drafted, is_checkpoint
 from piper.training.storage.manifest import (
     MANIFEST_FILE,
@@ -52,13 +54,15 @@ class Save:
         self.folder, self.step, self._weights = folder, step, weights
         self._commit: Future[None] | None = None
         with contextlib.ExitStack() as stack:
-            self._draft = draft = stack.enter_context(drafted(folder))
+            self._draft = draft = stack.enter_context(drafted(folder, bool(weights.adapter)))
             self._thread = stack.enter_context(ThreadPoolExecutor(1))
             self._paths = [(draft.data_file(rank),) for rank in range(len(weights.owners))]
             neighbours = weights.most_on_a_host if in_background else None
-            calls = zip(self._paths, weights.owners, strict=True)
+            calls = zip(self._paths, (own - weights.frozen for own in weights.owners), strict=True)
+            self._names = [name for name in weights.entries if name not in weights.frozen]
+            self._beside = adapter_files(weights)
             weights.on_workers(shares.save_share, [(*p, names, neighbours) for p, names in calls])
-            spare = itertools.starmap(whole_box, weights.spare_tensors())
+            spare = itertools.starmap(whole_box, weights.spare_tensors(self._names))
             self._spare = self._thread.submit(write_boxes, draft.data_file("driver"), spare)
             self._open = stack.pop_all()
 
@@ -85,11 +89,13 @@ class Save:
         for some in (self._spare.result(), *(share.written for share in saved)):
             for key, chunks in some.items():
                 written[key].extend(chunks)
-        shapes = {name: tuple(tensor.shape) for name, tensor in weights.entries.items()}
+        shapes = {name: tuple(weights.entries[name].shape) for name in self._names}
         tensors: _Tensors = {name: (shape, written[name]) for name, shape in shapes.items()}
         model = {name: _entry(*tensors[name]) for name in shapes}
         optimized = _optimized(saved, shapes, written, tensors)
-        tensors.update({alias: tensors[name] for alias, name in weights.aliases.items()})
+        tensors.update(
+            {alias: tensors[name] for alias, name in weights.aliases.items() if name in shapes}
+        )
         manifest = Manifest(
             **self._facts,
             files={draft.data_file("driver").name: 0} | _file_sizes(written),
@@ -97,7 +103,8 @@ class Save:
             optimizer=next(share.optimizer for share in saved if share.optimizer),
             optimized=optimized,
         )
-        draft.commit(manifest.encoded(), metadata(tensors), manifest.files)
+        contents = {METADATA_FILE: metadata(tensors), MANIFEST_FILE: manifest.encoded()}
+        draft.commit(self._beside | contents, manifest.files)
 
 
 def _optimized(
@@ -167,6 +174,8 @@ def load_checkpoint(weights: Weights, folder: Path, groups: bool = True) -> Mani
         manifest = read_manifest(folder)
         stored = {name: entry.stored(folder) for name, entry in manifest.model.items()}
         _check_fit(weights, stored)
+        if weights.adapter and holds_adapter(folder):
+            weights.adapter.check_scaling(folder)
         kept = {
             name: shares.Kept(
                 o.group, o.values, {k: e.stored(folder) for k, e in o.tensors.items()}
@@ -182,7 +191,9 @@ def load_checkpoint(weights: Weights, folder: Path, groups: bool = True) -> Mani
         ]
         checks = [(own, manifest.optimizer, state, groups) for own, state in calls]
         weights.on_workers(shares.verify_share, checks)
-        for block in (block for name in weights.spare for block in stored[name].blocks):
+        for block in (
+            block for name in weights.spare & stored.keys() for block in stored[name].blocks
+        ):
             block.verify()
     except DamagedError as error:
         raise DamagedError(f"{error} Nothing was loaded. Use an earlier checkpoint.") from None
@@ -197,6 +208,8 @@ def _check_fit(weights: Weights, stored: Mapping[str, Stored]) -> None:
     fix = "It is another model's."
     for name, tensor in weights.entries.items():
         if name not in stored:
+            if name in weights.frozen:
+                continue
             raise InputError(f"it has no {name}. {fix}")
         if stored[name].shape != tensor.shape:
             shapes = f"{list(stored[name].shape)} there, and {list(tensor.shape)} here"

@@ -8,12 +8,17 @@ import contextlib
 import os
 import re
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from piper.errors import InputError, RunError
+from piper.training.storage.adapters import ADAPTER_FILE, CONFIG_FILE
 from piper.training.storage.chunks import METADATA_FILE
 from piper.training.storage.manifest import DATA_FILE_PATTERN, MANIFEST_FILE
+
+VERSION_KEY = "piper_version"
 
 _DRAFT_PATTERN = r"^\.piper_[0-9a-f]{12}_\d\.draft$"
 _STEP_PATTERN = r"step-(\d+)"
@@ -28,16 +33,17 @@ class PendingSave:
     def data_file(self, writer: int | str) -> Path:
         return self.folder / f"__{writer}_piper_{self.token}.distcp"
 
-    def commit(self, manifest: bytes, metadata: bytes, files: Collection[str]) -> None:
-        drafts = [self.folder / f".piper_{self.token}_{at}.draft" for at in range(2)]
-        for draft, content in zip(drafts, (metadata, manifest), strict=True):
+    def commit(self, contents: Mapping[str, bytes], files: Collection[str]) -> None:
+        """Write the `contents`, of which the manifest is the last. Other data `files` go."""
+        drafts = [self.folder / f".piper_{self.token}_{at}.draft" for at in range(len(contents))]
+        for draft, content in zip(drafts, contents.values(), strict=True):
             with draft.open("xb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
         sync(self.folder)
         self.token = ""  # from here on, its files may be the checkpoint's
-        for draft, name in zip(drafts, (METADATA_FILE, MANIFEST_FILE), strict=True):
+        for draft, name in zip(drafts, contents, strict=True):
             draft.replace(self.folder / name)
         sync(self.folder)
         sync(self.folder.parent)
@@ -47,14 +53,14 @@ class PendingSave:
 
 
 @contextlib.contextmanager
-def drafted(folder: Path) -> Iterator[PendingSave]:
+def drafted(folder: Path, has_adapter: bool = False) -> Iterator[PendingSave]:
     """A draft that leaves nothing behind unless it is committed."""
     draft, made = PendingSave(folder), False
     try:
         made = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
-        for name in (METADATA_FILE, MANIFEST_FILE):
-            if (folder / name).exists() and not _ours(folder):
+        for name in (METADATA_FILE, MANIFEST_FILE, *[ADAPTER_FILE] * has_adapter):
+            if (folder / name).exists() and not (_ours(folder) or is_ours(folder / name)):
                 raise InputError(f"{folder / name} is not Piper's. Save to another folder.")
         yield draft
     except OSError as error:
@@ -97,9 +103,18 @@ def prune(series: Path, step: int, keep: int, but: int | None = None) -> None:
 def remove(folder: Path) -> None:
     with contextlib.suppress(OSError):
         if files := _ours(folder):
+            if is_ours(folder / ADAPTER_FILE):
+                files += [folder / ADAPTER_FILE, folder / CONFIG_FILE]
             for path in (folder / MANIFEST_FILE, folder / METADATA_FILE, *files):
                 path.unlink(missing_ok=True)
         folder.rmdir()
+
+
+def is_ours(file: Path) -> bool:
+    """Whether Piper wrote this safetensors file."""
+    with contextlib.suppress(OSError, SafetensorError), safe_open(file, "pt") as opened:
+        return VERSION_KEY in (opened.metadata() or {})
+    return False
 
 
 def _numbered(series: Path) -> list[tuple[int, Path]]:

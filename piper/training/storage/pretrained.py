@@ -14,6 +14,13 @@ from torch import nn
 from piper.capture.huggingface import pretrained_modules
 from piper.errors import InputError, several
 from piper.inputs.text import refuse_pointer
+from piper.training.storage.adapters import (
+    ADAPTER_FILE,
+    CONFIG_FILE,
+    Adapter,
+    adapter_of,
+    holds_adapter,
+)
 from piper.training.storage.blocks import FileBlock, Stored
 from piper.training.storage.conversions import Converted, converted
 from piper.training.storage.folders import checkpoints_in, is_checkpoint
@@ -49,7 +56,38 @@ def first_names(model: nn.Module) -> dict[str, str]:
 
 def find_weights(model: nn.Module, path: Path) -> Found:
     """Under first names. A tensor that either side lacks is refused or reported."""
+    adapter = adapter_of(model)
+    if holds_adapter(path):
+        return _of_adapter(adapter, path)
     tensors = _tensors_at(path.absolute())
+    if adapter is None or not tensors.keys().isdisjoint(adapter.keys.values()):
+        return _matched(model, tensors, path)
+    firsts = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+    with adapter.taken_out() as plain:
+        entries, found = plain.state_dict(keep_vars=True), _matched(plain, tensors, path)
+    return {firsts[id(entries[name])]: stored for name, stored in found.items()}
+
+
+def _of_adapter(adapter: Adapter | None, folder: Path) -> Found:
+    if adapter is None:
+        raise InputError(
+            f"{folder} holds an adapter, and the model has none. Give it LoRA layers like those in "
+            f"{CONFIG_FILE} there, or merge the adapter first."
+        )
+    adapter.check_scaling(folder)
+    tensors, entries = _tensors_in(folder / ADAPTER_FILE), adapter.module.state_dict()
+    for key in sorted(tensors.keys() | adapter.keys.keys()):
+        theirs = list(tensors[key].shape) if key in tensors else "missing"
+        ours = list(entries[adapter.keys[key]].shape) if key in adapter.keys else "missing"
+        if theirs != ours:
+            raise InputError(
+                f"{key} is {theirs} in {folder}, and {ours} here. Give the rank and the targets "
+                f"of its {CONFIG_FILE}."
+            )
+    return {name: tensors[key] for key, name in adapter.keys.items()}
+
+
+def _matched(model: nn.Module, tensors: dict[str, Stored], path: Path) -> Found:
     keyed: Mapping[str, Stored | Converted] = tensors
     if model in pretrained_modules(model):
         keyed = converted(model, tensors)

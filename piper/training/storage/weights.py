@@ -14,6 +14,7 @@ from piper.cluster import Pool
 from piper.errors import InputError, PiperError
 from piper.ir.plan import Plan
 from piper.runtime.state import State
+from piper.training.storage.adapters import adapter_of
 from piper.training.storage.blocks import Stored
 from piper.training.storage.constructors import warn_of_defaults
 from piper.training.storage.initial import initial_tensors
@@ -31,7 +32,8 @@ class Weights:
     `entries` are the model's tensors that are saved, under their first names, and `aliases` leads
     there from each name in its state dict. The `spare` ones never change, and no worker has them
     exactly: they are unused, or held in a narrower type. For each worker, `holders` names what it
-    holds, and `owners` what it is asked for.
+    holds, and `owners` what it is asked for. Of a model with an `adapter`, a checkpoint leaves out
+    the `frozen` rest.
     """
 
     def __init__(
@@ -64,6 +66,9 @@ class Weights:
             or name in biases
             or dtype in (self.entries[name].dtype, originals[name])
         }
+        self.adapter, self.stored_dtypes = adapter_of(self.module), originals
+        changing = {*self.adapter.keys.values(), *biases} if self.adapter else self.entries.keys()
+        self.frozen = self.entries.keys() - changing
         self.spare = self.entries.keys() - exact
         # Their files may be replaced while we run, as by an export to the same folder.
         self._replaced = {n: self._found[n].whole() for n in self.spare & self._found.keys()}
@@ -123,14 +128,15 @@ class Weights:
         """Any parameter or buffer, also one that is not saved."""
         return self.whole({name})[name] if name in self.entries else next(self._initial({name}))[1]
 
-    def spare_tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def spare_tensors(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         """Another thread may read them, since all random numbers are drawn at the call."""
-        read = self.spare & (self._replaced.keys() | self._found.keys())
-        return itertools.chain(self._initial(read), [*self._initial(self.spare - read)])
+        spare = self.spare.intersection(names)
+        read = spare & (self._replaced.keys() | self._found.keys())
+        return itertools.chain(self._initial(read), [*self._initial(spare - read)])
 
     def replace_spare(self, stored: Mapping[str, Stored]) -> None:
         """Keep in memory only those that differ from what the model started with."""
-        for name, present in self.spare_tensors():
+        for name, present in self.spare_tensors(stored):
             if not (loaded := stored[name].whole().to(present.dtype)).equal(present.cpu()):
                 self._replaced[name] = loaded
 

@@ -1,4 +1,4 @@
-"""Inputs that a data function gives and the model takes, beyond those of its example batch."""
+"""Inputs that the data gives and the model takes, beyond those of its example batch."""
 
 import contextlib
 import inspect
@@ -27,6 +27,17 @@ def data_function(job: JobSpec, key: str = "data") -> UserFunction | None:
     function = UserFunction(Path(found[0]), found[1], getattr(job.train, f"{key}_args") or {})
     function.check(job.places, f"train.{key}", f"train.{key}_args")
     return function
+
+
+def with_positions(job: JobSpec, batch: Batch) -> Batch:
+    """Under `packing`, positions that start again say where a document does."""
+    if not job.train.packing:
+        return batch
+    if not (isinstance(batch, Mapping) and "input_ids" in batch):
+        message = "packing needs a model whose batch is a dict of input_ids and labels. Remove it."
+        raise job.places.error("train.packing", message)
+    tokens = batch["input_ids"]
+    return {**batch, "position_ids": torch.arange(tokens.shape[-1]).expand_as(tokens)}
 
 
 def with_inputs_of_data(job: JobSpec, module: nn.Module, batch: Batch) -> Batch:
