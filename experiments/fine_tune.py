@@ -115,7 +115,8 @@ def plain_lora_loop(job: Job) -> tuple[list[float], Any]:
         batch = [each for number in numbers for each in samples[number]]
         count = sum(each["labels"].ne(-100).sum() for each in batch)
         optimizer.zero_grad()
-        (loss := sum(model(**each, num_items_in_batch=count).loss for each in batch)).backward()
+        loss: Any = sum(model(**each, num_items_in_batch=count).loss for each in batch)
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip_norm or torch.inf)
         optimizer.step()
         losses.append(loss.item())

@@ -52,6 +52,17 @@ DIALECTS = {
 }
 
 
+def unsaid(framework: str, lora: bool, optimizer: str, epochs: bool) -> str:
+    """What of a job the framework's launch has no setting for, and what to do instead."""
+    is_trainer = framework in ("deepspeed", "fsdp")
+    others = ("sgd",) if is_trainer else ("sgd", "muon") if "megatron" in framework else ()
+    if lora and not is_trainer:
+        return "LoRA. Remove that, or choose --framework fsdp or deepspeed"
+    if optimizer not in ("adam", "adamw", *others):
+        return f"the optimizer {optimizer}. Choose adamw"
+    return "epochs. Give steps or tokens instead" if epochs and not is_trainer else ""
+
+
 def dialects_of(framework: str) -> list[Dialect]:
     """Those that can be written without a file of the user's, the latest first."""
     return [

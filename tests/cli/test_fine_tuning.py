@@ -33,7 +33,7 @@ rank = 4
 data = "{data}"
 packing = true
 epochs = 2
-global_batch = 4
+global_batch = 2
 lr = 0.01
 clip_norm = 1.0
 seed = 5
@@ -62,9 +62,9 @@ def test_a_fine_tune_is_a_plain_loop_s_and_goes_on_under_another_strategy(model,
     first = answer(run.app, None, f"{job} --dp 2 --zero 3 --steps 2")
     second = answer(run.app, None, f"{job} --pp 2 --tp 2 --microbatches 2 --sequence-parallel")
     assert [*first["losses"], *second["losses"]] == pytest.approx(losses, rel=1e-5)
-    assert metrics()[-1]["tokens_seen"] == len(losses) * 4 * 160 and metrics()[-1]["epoch"] >= 2
+    assert metrics()[-1]["tokens_seen"] == 4 * 2 * 160 and metrics()[-1]["epoch"] >= 2
     times = [line["elapsed_seconds"] for line in metrics()]
-    assert times == sorted(times) and second["data_samples"] > 4
+    assert times == sorted(times) and second["data_samples"] == 4
     expected, last = tuned(PROBE).logits, max(Path("out/checkpoints").iterdir())
     for folder in ("out", last):
         opened = peft.PeftModel.from_pretrained(loaded(model), folder)

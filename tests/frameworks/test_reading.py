@@ -318,7 +318,7 @@ def test_deepspeeds_json_leaves_the_rest_to_flags_or_the_trainer(tmp_path):
             ),
             "entries at most",
         ),
-        ("a.yaml", "base_model: tiny\nadapter: lora\n", "line 2: with adapter"),
+        ("a.yaml", "base_model: tiny\nadapter: qlora\n", "line 2: with adapter"),
         ("a.toml", '[model]\nname = "tiny"\n', "without --from"),
         ("a.toml", '[model]\nflavor = "9B"\n', "line 2: Piper does not know the shape"),
         ("a.sh", "ls\n", "no script with a launch"),
@@ -377,12 +377,6 @@ def test_a_log_with_a_clock_or_several_ranks_reads_alike(tmp_path):
 
 
 TRAINER = "torchrun --nproc_per_node 2 sft.py --model_name_or_path tiny --bf16"
-
-
-@pytest.mark.parametrize("flags", ["--lora_r 16", "--bits 4", "--finetuning_type lora"])
-def test_adapters_are_refused_under_their_other_names(tmp_path, flags):
-    with pytest.raises(InputError, match="few weights are trained"):
-        job_in(saved(tmp_path, f"{TRAINER} --per_device_train_batch_size 2 {flags}"))
 
 
 def test_the_trainers_other_files_and_defaults(tmp_path):

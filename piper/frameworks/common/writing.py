@@ -39,6 +39,7 @@ class Setup:
     train: Mapping[str, Any]
     csv: str | None
     folder: Path
+    lora: Mapping[str, Any] | None = None
 
     @property
     def microbatch(self) -> int:

@@ -69,6 +69,9 @@ def read(reading: Reading) -> None:
     if optimizer == "sgd":
         reading.put("train.optimizer", "sgd", "--optimizer")
         reading.put("train.momentum", settings.number("--sgd-momentum", default=0.9))
+    elif optimizer in ("muon", "dist_muon"):
+        reading.put("train.optimizer", "muon", "--optimizer")
+        reading.remarks.append("Its Muon is priced as Piper's, which works on whole matrices.")
     elif optimizer != "adam":
         reading.skip("--optimizer", "priced as Adam")
     # If the user's own strategy flags made one unusable, what is written leaves it out.
@@ -160,7 +163,10 @@ def _precision(reading: Reading) -> None:
 
 def _sharding(reading: Reading, dp: int) -> None:
     settings = reading.settings
-    zero = int(settings.on("--use-distributed-optimizer"))
+    zero = int(
+        settings.on("--use-distributed-optimizer")
+        or settings.text("--optimizer", default="") == "dist_muon"
+    )
     how = settings.choice(
         "--data-parallel-sharding-strategy", among=SHARDING.values(), default=SHARDING[3]
     )

@@ -219,7 +219,7 @@ def _training(setup: Setup, settings: Settings) -> Values:
     train = setup.train
     betas = dict(zip(("--adam-beta1", "--adam-beta2"), train.get("betas", ()), strict=False))
     return {
-        "--optimizer": "sgd" if train["optimizer"] == "sgd" else "adam",
+        "--optimizer": train["optimizer"].replace("adamw", "adam"),
         **{flag: train.get(name) or None for name, flag in _HYPERPARAMETERS.items()},
         **({"--sgd-momentum": train.get("momentum", 0)} if train["optimizer"] == "sgd" else {}),
         "--clip-grad": train.get("clip_norm", 0),

@@ -8,6 +8,7 @@ from piper.frameworks.common.reading import Reading
 from piper.frameworks.common.writing import element_bytes
 from piper.frameworks.formats.settings import label
 from piper.frameworks.trainers.finding import ACCELERATE, AXOLOTL, DEEPSPEED, FSDP, JSON_KEYS
+from piper.frameworks.trainers.lora import read_lora
 
 HARMLESS = re.compile(
     r"^(--)?(\w+\.)?(fsdp_)?("
@@ -44,18 +45,6 @@ SEQ_LEN = (
     f"{AXOLOTL}sequence_len",
 )
 _MODEL = ("--model_name_or_path", "--model_name", "--model_id", f"{AXOLOTL}base_model")
-_ADAPTERS = (
-    "adapter",
-    "load_in_4bit",
-    "load_in_8bit",
-    "use_peft",
-    "use_lora",
-    "lora_enable",
-    "unfrozen_parameters",
-    "finetuning_type",
-    "bits",
-    "quantization_bit",
-)
 _FSDP1 = {
     "1": "full_shard",
     "2": "shard_grad_op",
@@ -119,16 +108,7 @@ def read(reading: Reading) -> None:
 
 def _model(reading: Reading) -> None:
     settings, given = reading.settings, reading.given.keys
-    switches = [key for name in _ADAPTERS for key in either(name) if settings.first(key)]
-    # A rank alone turns LoRA on only in a script that has no switch for it.
-    for key in switches or filter(settings.first, ("--lora_r", "--lora_rank")):
-        off = ("16", "32") if key.endswith(("bits", "bit")) else ("false", "full", "0")
-        if settings.all[key].text.lower() not in off:
-            raise reading.error(
-                f"with {label(key)}, few weights are trained or they are quantised, which Piper "
-                "cannot read from here. Remove it to plan for training all of them.",
-                key,
-            )
+    read_lora(reading)
     if "model.name" not in given:
         if not (name := settings.text(*_MODEL, default=None, flag="--model")):
             lacks = ["--seq-len"] * (not settings.first(*SEQ_LEN))

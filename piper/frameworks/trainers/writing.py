@@ -18,6 +18,7 @@ from piper.frameworks.formats.marked import plain
 from piper.frameworks.formats.settings import Settings, Values
 from piper.frameworks.formats.trees import Tree, nested
 from piper.frameworks.trainers.finding import ACCELERATE, AXOLOTL, DEEPSPEED, FSDP, JSON_KEYS
+from piper.frameworks.trainers.lora import lora_values
 from piper.frameworks.trainers.reading import (
     ACCUMULATION,
     GLOBAL_BATCH,
@@ -77,7 +78,14 @@ def _trainer(setup: Setup, settings: Settings) -> tuple[list[Values], dict[str, 
             f"{at}{dtype}": setup.dtype.replace("fp8", "bf16") == dtype or None
             for dtype in ("bf16", "fp16")
         },
-        "train": {"--max_steps": setup.train["steps"], "--learning_rate": setup.train["lr"]},
+        "model.lora": lora_values(setup.lora, settings, at),
+        "train": {
+            "--max_steps": None if "epochs" in setup.train else setup.train["steps"],
+            "--num_train_epochs": setup.train.get("epochs"),
+            "--packing": setup.train.get("packing") or None,
+            "--optim": "sgd" if setup.train["optimizer"] == "sgd" else None,
+            "--learning_rate": setup.train["lr"],
+        },
     }
     return [batch, recomputation, {f"{at}torch_compile": strategy.compile or None}], job
 

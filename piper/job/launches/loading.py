@@ -19,6 +19,7 @@ from piper.job.tables import options_in
 from piper.schedules.strategy import Strategy
 
 Tables = dict[str, dict[str, Any]]
+_LORA = "model.lora"
 _OPTIONS, _BATCH = "train.framework_options", "train.global_batch"
 
 
@@ -61,7 +62,8 @@ def job_from(
         | keys
         | {_OPTIONS: _options(reading.keys, reading.dialect) | keys.get(_OPTIONS, {})}
     )
-    merged = {key: value for key, value in merged.items() if value != {}}
+    merged = {key: value for key, value in merged.items() if value != {} or key == _LORA}
+    merged |= {_LORA: reading.keys[_LORA]} if _LORA in reading.keys else {}
     origin = str(shown(launch.file))
     read_at = {"": origin} | {
         key: reading.places.get(key, origin) for key in merged.keys() - keys.keys()

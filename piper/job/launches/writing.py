@@ -8,6 +8,7 @@ from piper.files import prepare_folder, write_text, writing
 from piper.frameworks.changes import DIFF_FILE, Written, written
 from piper.frameworks.common.rules import facts_of
 from piper.frameworks.common.writing import Setup
+from piper.frameworks.dialects import unsaid
 from piper.frameworks.launches import SCRIPTS
 from piper.frameworks.options import Options
 from piper.inputs.text import shown
@@ -39,7 +40,15 @@ def prepare_launch(job: Job, out: Path) -> None:
             raise InputError(
                 f"The job reads {shown(path)}, which would be overwritten. Give another --out."
             )
-    if dialect_of(job) and folder.exists():
+    if not (dialect := dialect_of(job)):
+        return
+    train = job.train
+    if what := unsaid(dialect.framework, bool(job.model.lora), train.optimizer, bool(train.epochs)):
+        raise InputError(
+            f"Piper cannot write a launch of {dialect.rules.title} with {what}. Without --out, "
+            "piper-sim simulates the job as it is."
+        )
+    if folder.exists():
         prepare_folder(folder, *_ALL_FILES)
 
 
@@ -73,6 +82,7 @@ def launch_files(
         job.train.model_dump(exclude_none=True) | {"lr": job.train.base_lr},
         csv,
         (out / FOLDER).resolve(),
+        job.model.lora.model_dump(exclude_none=True) if job.model.lora else None,
     )
     return written(dialect, setup, reading)
 
