@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-import piper
-
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# `test_install.py` follows the README, and `test_guides.py` the guides.
+REFERENCE = [page for page in PAGES[1:] if page.parent.name != "guides"]
 
 
 def examples(page):
@@ -21,7 +21,7 @@ def examples(page):
 
 # The examples of the first release's manual must run too. Most are today's, and run once.
 RELEASED = json.loads((Path(__file__).with_name("v1") / "manual.json").read_text())["python"]
-TODAYS = {page.name: examples(page) for page in PAGES if examples(page)}
+TODAYS = {page.name: examples(page) for page in REFERENCE if examples(page)}
 PROGRAMS = TODAYS | {
     f"v1/{name}": old for name, old in RELEASED.items() if old not in TODAYS.values()
 }
@@ -38,20 +38,21 @@ def test_the_examples_run(blocks, tmp_path, monkeypatch, capsys):
         assert capsys.readouterr().out
 
 
-def test_the_model_in_the_readme_compiles():
-    names = {}
-    exec(*examples(ROOT / "README.md"), names)
-    assert piper.compile(*names["build"](), piper.Strategy(pp=2, microbatches=2)).devices == 2
-
-
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / name for name in re.findall(r"\]\(([^)#]+)", index.read_text())}
+    assert {*PAGES[1:]} - listed == {index}

@@ -1,7 +1,10 @@
-"""Piper works when installed away from the checkout, beside a user's own `tune.py`."""
+"""Piper works when installed away from the checkout: the README's commands, and beside a user's
+own `tune.py`. With `PIPER_LONG=1`, those commands run in full and must print what the README shows.
+"""
 
 import json
 import os
+import shlex
 import shutil
 import site
 import subprocess
@@ -12,9 +15,18 @@ from pathlib import Path
 
 import pytest
 
+from tests.release.test_guides import IN_FULL, follow
+
 CHECKOUT = Path(__file__).parents[2]
 PACKAGES = ("piper", "profiles", "sim", "tune")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--quiet")
+# Flags that shorten the README's commands, by a word of each.
+QUICKER = {
+    "piper-plan": "--devices 2",
+    "train.sh": "--trials 1 --tp 1 --pp 1 --cp 1",
+    "net.py:build": "--profile h100 --trials 1 --validate 0",
+    "piper-run": "--launcher spawn --device cpu --steps 1 --no-report",
+}
 
 MODEL = """
 import sys
@@ -76,6 +88,22 @@ def installed(requirement, folder):
     return packages
 
 
+@pytest.fixture(scope="module")
+def from_wheel(wheel):
+    return installed(wheel, wheel.parent / "venv")
+
+
+@pytest.fixture(scope="module")
+def from_git(tmp_path_factory):
+    if not (shutil.which("git") and (CHECKOUT / ".git").exists()):
+        pytest.skip("this is not a git checkout")
+    return installed(f"git+{CHECKOUT.as_uri()}", tmp_path_factory.mktemp("git"))
+
+
+def script(packages, name):
+    return packages.parents[2] / "bin" / name
+
+
 def test_the_wheel_holds_the_four_packages_whole_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
@@ -83,28 +111,40 @@ def test_the_wheel_holds_the_four_packages_whole_and_nothing_else(wheel):
     assert held == {str(p.relative_to(wheel.parent / "source")) for p in files if p.is_file()}
 
 
-def test_an_install_from_git_has_all_that_git_has(tmp_path):
-    if not (shutil.which("git") and (CHECKOUT / ".git").exists()):
-        pytest.skip("this is not a git checkout")
-    packages = installed(f"git+{CHECKOUT.as_uri()}", tmp_path / "venv")
-    files = (path for name in PACKAGES for path in (packages / name).rglob("*") if path.is_file())
+def test_an_install_from_git_has_all_that_git_has(from_git):
+    files = (path for name in PACKAGES for path in (from_git / name).rglob("*") if path.is_file())
+    held = {str(path.relative_to(from_git)) for path in files if path.suffix != ".pyc"}
     tracked = run("git", "ls-tree", "-r", "--name-only", "HEAD", *PACKAGES, cwd=CHECKOUT)
-    assert {str(path.relative_to(packages)) for path in files} == {*tracked.splitlines()}
-    assert "trials" in run(tmp_path / "venv/bin/piper-tune", "--help", cwd=tmp_path)
+    assert held == {*tracked.splitlines()}
 
 
-def test_the_installed_tuner_runs_beside_a_users_tune_py(wheel, tmp_path):
-    packages = installed(wheel, tmp_path / "venv")
+@pytest.mark.parametrize("install", ["from_wheel", "from_git"])
+def test_the_readmes_commands_work_in_an_empty_folder(install, request, tmp_path, monkeypatch):
+    def execute(line):
+        name, *arguments = words = shlex.split(line)
+        if not IN_FULL:
+            arguments += next(QUICKER[word] for word in words if word in QUICKER).split()
+        return run(script(request.getfixturevalue(install), name), *arguments, cwd=tmp_path)
+
+    monkeypatch.chdir(tmp_path)
+    not_printed = follow(CHECKOUT / "README.md", execute)
+    assert not (IN_FULL and not_printed)
+
+
+def test_the_installed_tuner_runs_beside_a_users_tune_py(from_wheel, tmp_path):
     project = tmp_path / "project"
     project.mkdir()
     (project / "tune.py").write_text("WIDTH = 16\n")
     (project / "model.py").write_text(MODEL)
 
     command = "--model model.py:build --profile h100 --devices 2 --trials 3 --validate 0 --out out"
-    output = run(tmp_path / "venv/bin/piper-tune", *command.split(), "--json", cwd=project)
+    output = run(script(from_wheel, "piper-tune"), *command.split(), "--json", cwd=project)
 
     best = json.loads(output)["best"]
     assert best["predicted"]["step_seconds"] > 0
     assert "model.py:build" in (project / "out" / "best.toml").read_text()
     origins = [Path(line).resolve() for line in (project / "origins.txt").read_text().splitlines()]
-    assert origins == [(project / "tune.py").resolve(), (packages / "piper/__init__.py").resolve()]
+    assert origins == [
+        (project / "tune.py").resolve(),
+        (from_wheel / "piper/__init__.py").resolve(),
+    ]
