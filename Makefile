@@ -33,12 +33,12 @@ lint: $(INSTALLED)
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m experiments.gpu_check
 
-# No GPU is needed or used: see docs/gpu.md.
+# No GPU is needed or used: see docs/background/gpu.md.
 cuda-dry-run: $(CUDA_INSTALLED)
 	TRITON_INTERPRET=1 $(CUDA_PYTHON) -m pytest tests/triton_kernels
 	$(CUDA_PYTHON) -m experiments.dry_run run $(CUDA_PYTHON) -m pytest tests/cuda
 
-# No GPU is needed or used: see docs/launches.md.
+# No GPU is needed or used: see docs/reference/launches.md.
 framework-check: $(INSTALLED) $(FRAMEWORKS_VENV)/.installed
 	$(BIN)/python -m experiments.framework_check $(FRAMEWORKS_VENV)/bin/python
 

@@ -28,3 +28,9 @@ def collector_seldom() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+def collect_young(older: bool = False) -> None:
+    """For when a plan has just been dropped: it is freed several times as fast while it is still in
+    the processor's cache. An `older` one may have lived through such a call."""
+    gc.collect(int(older))

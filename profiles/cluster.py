@@ -34,7 +34,7 @@ class Cluster:
 
     `inter_node_gbps` is in Gbit/s over all NICs of a node. Without it a device keeps the profile's
     share of a NIC, however many devices a node has. Likewise it keeps its share of the main memory,
-    unless `host_memory_gib` gives a node's. docs/profiles.md explains the other links.
+    unless `host_memory_gib` gives a node's. docs/reference/profiles.md explains the other links.
     """
 
     profile: Profile

@@ -10,7 +10,7 @@ class Fabric(NamedTuple):
     latency: float = 1.0
 
 
-# docs/profiles.md has the measurements behind these.
+# docs/reference/profiles.md has the measurements behind these.
 FABRICS = {
     "infiniband": Fabric(),
     "roce": Fabric(),

@@ -12,7 +12,8 @@ from profiles.importers.findings import gpu_model
 from sim.frameworks.constants import Errors, shipped_constants
 
 ANY = "any framework"
-# docs/calibration.md has a median error of 11%, and 80% of normal errors lie within 1.9 medians.
+# docs/reference/calibration.md has a median error of 11%. Of normal errors, 80% lie within 1.9
+# medians.
 _ON_CPUS = 0.21
 
 
@@ -75,7 +76,10 @@ def confidence(
         return Confidence(1 - _ON_CPUS, 1 + _ON_CPUS, "Piper's own runs on CPUs")
     known = shipped_constants().errors
     errors = known[kind := like_runs(known, framework, routed, cluster.profile)]
-    own, basis = not kind.startswith(ANY), f"{errors.layouts} of {kind}"
+    own = not kind.startswith(ANY)
+    family, _, models = kind.partition("'s ")
+    runs = f"{errors.layouts} published runs of {models.replace('layouts', 'models')}"
+    basis = f"the errors on {runs} under {family if own else 'several frameworks'}"
     cautions = [*_cautions(cluster, errors, devices)]
     if routed and expert_load == 1 and not (framework and framework.options.expert_capacity):
         cautions.append(

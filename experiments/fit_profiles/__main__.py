@@ -2,8 +2,8 @@
 
     python -m experiments.fit_profiles DATA_DIR [--out DIR]
 
-DATA_DIR holds the folders of tables and the trace that docs/profiles.md names. Each curve is fitted
-through the code that later prices with it.
+DATA_DIR holds the folders of tables and the trace that docs/background/cost-model.md names. Each
+curve is fitted through the code that later prices with it.
 """
 
 import argparse

@@ -1,1 +1,1 @@
-"""Every check that needs a GPU. Run it with `make gpu-check`; docs/gpu.md explains it."""
+"""Every check that needs a GPU. Run it with `make gpu-check`; see docs/background/gpu.md."""

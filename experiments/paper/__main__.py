@@ -26,7 +26,11 @@ def _options() -> argparse.Namespace:
     add("--only", choices=(*_PARTS, "plots"), help="take the other tables from an earlier run")
     add("--out", type=Path, default=Path("build/paper"), help="for the tables and plots")
     add("--rounds", type=int, default=3, help="turns that each measured case gets")
-    add("--doc", type=Path, help="a page whose tables and pictures to refresh: docs/paper.md")
+    add(
+        "--doc",
+        type=Path,
+        help="a page whose tables and pictures to refresh: docs/background/paper.md",
+    )
     options = parser.parse_args()
     for name in {*options.names} - ABLATIONS.keys():
         parser.error(f"there is no ablation '{name}'. {suggest(name, ABLATIONS)}")

@@ -1,1 +1,1 @@
-"""How good and how quick the tuner is. Each module is a command; see docs/tuning.md."""
+"""How good and how quick the tuner is. Each module is a command; see docs/reference/tuning.md."""

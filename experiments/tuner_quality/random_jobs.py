@@ -18,6 +18,7 @@ import optuna
 from piper.errors import InputError
 from piper.job import load_job
 from piper.schedules.strategy import Strategy
+from tune.estimates.probes import Prober
 from tune.search.loop import Budget, search
 from tune.setting import setting_of
 from tune.space.diagnosis import valid_space
@@ -57,9 +58,11 @@ def tightened(keys: dict[str, Any]) -> dict[str, Any]:
     return keys | {"cluster.memory_gib": float(min(gib, 80))}
 
 
-def best(problem: Problem, budget: Budget, seed: int) -> tuple[float, Strategy | None, int]:
+def best(
+    problem: Problem, budget: Budget, seed: int, prober: Prober
+) -> tuple[float, Strategy | None, int]:
     """The best step's seconds and strategy, and how many were simulated."""
-    found = search(problem, budget, seed=seed).candidates
+    found = search(problem, budget, seed=seed, prober=prober).candidates
     if not found:
         return math.inf, None, 0
     return found[0].predicted.step_seconds, found[0].strategy, len(found)
@@ -80,17 +83,20 @@ def gaps(number: int, seed: int) -> tuple[float, float]:
     """By what shares the default search is behind the long one, and behind the best fixed one."""
     keys, start = drawn_job(number, seed), time.monotonic()
     problem = posed(keys := tightened(keys) if number % 3 == 0 else keys)
-    seconds, winner, count = best(problem, Budget.usual(), 0)
+    prober = Prober(problem)  # to share it saves time, and changes no result
+    seconds, winner, count = best(problem, Budget.usual(), 0, prober)
     if winner is None:
         raise SystemExit(f"The default search finds nothing that fits job {number}: {keys}")
-    longer, strategy, _ = best(problem, Budget(_LONGER * count), 1)
+    longer, strategy, _ = best(problem, Budget(_LONGER * count), 1, prober)
     print(f"{number}: {' '.join(map(str, keys.values()))}")
     print(f"  default, {count} simulated: {seconds:.4f} s {winner}")
     print(f"  long: {seconds / longer - 1:+.2%} {strategy}")
     fixed = math.inf
     for name, value in rivals(problem, winner, random.Random(f"{seed} {number}")):
         try:
-            told, strategy, _ = best(posed(keys | {f"strategy.{name}": value}), Budget.usual(), 0)
+            told, strategy, _ = best(
+                posed(keys | {f"strategy.{name}": value}), Budget.usual(), 0, prober
+            )
         except InputError:  # no strategy has that value
             continue
         fixed = min(fixed, told)

@@ -43,7 +43,9 @@ def _kind(layer: nn.Module) -> object:
         if isinstance(value, dict):
             return tuple((key, described(item)) for key, item in value.items() if key != _NUMBER)
         if isinstance(value, nn.Module):
-            return type(value), described(vars(value))
+            # peft's layers keep the arguments that they were built with, their path among them.
+            spent = {"kwargs": None} if type(value).__module__.startswith("peft.") else {}
+            return type(value), described(vars(value) | spent)
         if isinstance(value, set | tuple | list):
             return tuple(map(described, value))
         return value if isinstance(value, _PLAIN) else id(value)

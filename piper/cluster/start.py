@@ -29,7 +29,7 @@ def start_pool(
     devices_per_node: int | None = None,
     timeout: float | None = None,
 ) -> Pool:
-    """Start `size` workers, each of which hosts `factory(placement)`. See docs/clusters.md.
+    """Start `size` workers that each host `factory(placement)`. See docs/reference/clusters.md.
 
     Each rank needs a GPU of its own unless `share_gpus` is set, which only "spawn" supports.
     """

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 
 class Options(BaseModel):
-    """docs/frameworks.md explains each. Field names are keys of a job file, so none may change."""
+    """See docs/reference/frameworks.md. Field names are keys of a job file, so none may change."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 

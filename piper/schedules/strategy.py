@@ -40,7 +40,7 @@ _NEEDS: dict[str, dict[str, Any]] = {
 class Strategy(BaseModel):
     """How to spread a model over `pp * dp * cp * tp` devices.
 
-    `docs/schedules.md` explains each field. Its effect is in `piper.schedules.expand`.
+    `docs/reference/strategy.md` explains each field. Its effect is in `piper.schedules.expand`.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")

@@ -10,7 +10,7 @@ from typing import get_args
 from piper.errors import InputError, several
 from piper.text import seconds_text
 from profiles.files import overlay
-from profiles.format import CurveKind, Dtype, Origin, Profile
+from profiles.format import CurveKind, Dtype, Operation, Origin, Profile
 from profiles.importers.curves import fit_curve, fit_rate
 from profiles.importers.findings import Findings, Fit, TimedKernel, TimedTransfer, gpu_model
 
@@ -43,6 +43,11 @@ def merge(base: Profile, files: Sequence[Findings]) -> Imported:
             groups[transfer.op, transfer.ranks, transfer.nodes or 1].append((transfer, file.name))
         result.notes += [f"{file.name}: {note}" for note in dict.fromkeys(file.notes)]
     _add_tables(result, groups)
+    timed = {table.op for table in result.profile.tables.collectives}
+    if groups and (lacking := [op for op in get_args(Operation) if op not in timed]):
+        result.notes.append(
+            f"no file times {', '.join(lacking)}: those keep the speed of profile '{base.name}'"
+        )
     for kind in get_args(CurveKind):
         sources = [file for file in files if any(p.curve(base) == kind for p in file.kernels)]
         if kernels := [p for file in sources for p in file.kernels if p.curve(base) == kind]:

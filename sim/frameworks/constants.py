@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 STORED = Path(__file__).with_name("fitted.json")
 
-# docs/frameworks.md gives their meanings.
+# docs/reference/frameworks.md gives their meanings.
 Name = Literal[
     "matmul", "narrow_matmul", "many_scales", "memory", "expert_memory", "cast", "attention",
     "unfused_attention", "optimizer", "host", "backward_host", "expert_host", "collective_host",

@@ -1,10 +1,14 @@
 """A deep reference model is captured from its first layers, to the same chunks."""
 
+import functools
+
 import pytest
 import torch
 
-from piper.capture import huggingface
+from piper.capture import huggingface, repeating
 from piper.capture.subject import capture_subject
+from piper.job.models.lora import add_adapters
+from piper.job.tables import LoraTable
 from piper.models import Transformer, preset
 from tests import hub_models
 
@@ -120,3 +124,12 @@ def test_the_layers_of_transformers_repeat_as_tracing_gives_them(monkeypatch, ki
     assert any("+" in name for chunk in repeated.chunks for name in chunk.outputs)
     monkeypatch.setattr(huggingface, "has_plain_stack", lambda model: False)
     assert described(repeated) == described(capture_subject(model, BATCH).model)
+
+
+def test_layers_with_adapters_repeat_as_tracing_gives_them(monkeypatch):
+    config = preset("tiny", layers=5, seq_len=16)
+    adapt = functools.partial(add_adapters, lora=LoraTable(rank=2))
+    whole = captured(TracedWhole, config, adapt)
+    depths, shortened = [], repeating._shortened
+    monkeypatch.setattr(repeating, "_shortened", lambda *a: depths.append(a[1]) or shortened(*a))
+    assert described(captured(Transformer, config, adapt)) == described(whole) and depths == [3]

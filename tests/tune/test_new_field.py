@@ -1,4 +1,4 @@
-"""The strategy field that docs/architecture.md adds, in a copy of the source."""
+"""The strategy field that docs/background/architecture.md adds, in a copy of the source."""
 
 import json
 import re
@@ -14,7 +14,7 @@ FLAGS = "--model tiny --profile h100 --devices 1 --microbatches 1 --recompute no
 def test_a_declaration_and_an_effect_make_a_field_that_is_searched(tmp_path):
     for package in ("piper", "profiles", "sim", "tune"):
         shutil.copytree(ROOT / package, tmp_path / package)
-    manual = (ROOT / "docs/architecture.md").read_text()
+    manual = (ROOT / "docs/background/architecture.md").read_text()
     (patch,) = re.findall(r"(?s)```diff\n(.*?)```", manual)
     for name, hunk in re.findall(r"(?ms)^--- (\S+)\n(.*?)(?=^---|\Z)", patch):
         lines, file = hunk.splitlines(keepends=True), tmp_path / name

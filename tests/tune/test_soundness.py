@@ -86,3 +86,13 @@ def test_trials_on_ray_give_the_same_search(monkeypatch, capsys):
     monkeypatch.setattr(Evaluator, "inspect", None)
     assert search(problem(2), Budget(5, cores=2, address="auto")).trials == here.trials
     assert "are run here" not in capsys.readouterr().err
+
+
+def test_a_strategy_with_all_of_its_fields_stated_is_in_the_space():
+    """As best.toml states them."""
+    stated = Strategy(pp=2, dp=2, microbatches=2).model_dump(exclude_none=True, mode="json")
+    keys = {f"strategy.{name}": value for name, value in stated.items()}
+    with setting_of(
+        load_job(None, keys | {"model.name": "tiny", "cluster.profile": "h100"})
+    ) as found:
+        assert strategy_space(found.problem).nearest({})["recompute"] == "none"

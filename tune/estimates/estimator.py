@@ -81,10 +81,10 @@ class _Pipeline(NamedTuple):
 class Estimator:
     """For a directive file, or a model that cannot be split, it expects the same of every point."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, prober: Prober | None = None) -> None:
         self._problem, self._staging = problem, Staging(problem)
         self.informed = "directives" not in problem.given and not problem.model.mixes_samples
-        self.prober = Prober(problem)
+        self.prober = prober or Prober(problem)
         self._known: dict[Any, StepEstimate | None] = {}
         self._least: dict[Any, float] = {}
         self._pipelines: dict[Any, _Pipeline | StepEstimate | None] = {}
@@ -180,7 +180,8 @@ class Estimator:
         hop_seconds, pipeline_bytes = _links(cluster, strategy, probe.boundary_bytes)
         usable = cluster.room(probe.communicator_bytes + pipeline_bytes).usable_bytes
         resting = state + count * probe.feed_bytes
-        rate = probe.reduce_seconds / probe.state_bytes
+        mirrored = _mirrored_seconds(cluster, strategy, probe) if len(stages.homes[0]) > 1 else 0.0
+        rate = max(probe.reduce_seconds, mirrored) / probe.state_bytes
         timed = []
         for home, ((f, b, bi, bw), state_bytes, _) in zip(stages.homes, costs, strict=True):
             timed.append(Stage(home[0], f, b, bi, bw, hop_seconds, state_bytes * rate))
@@ -274,3 +275,13 @@ def _links(cluster: Cluster, strategy: Strategy, nbytes: int) -> tuple[float, in
     uses = [Use(collectives=True, light=True), *messages]  # the first is for the step's totals
     held = sum(communicator_bytes(network.communicator, use, not far, far) for use in uses)
     return seconds.total_seconds, round(held)
+
+
+def _mirrored_seconds(cluster: Cluster, strategy: Strategy, probe: Probe) -> float:
+    """To add up the probe's gradients with those of a second copy, at the pipeline's other end."""
+    near, far = _placement(strategy.mesh, cluster.reach(strategy.devices))
+    each = max(near // strategy.tp, 1)
+    intra = min(near, cluster.intra_node().devices_per_link)
+    inter = min(near, cluster.inter_node.devices_per_link) if far else 1
+    spread = Spread(2 * each, 1 + far, (2 - far) * each, intra, inter)
+    return transfer_cost(cluster, "all_reduce", probe.gradient_bytes, spread).total_seconds

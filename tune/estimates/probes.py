@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from piper.collector import collect_young
 from piper.compiler.programs import probe_of
 from piper.errors import InputError, PlanError
 from piper.frameworks.strategies import as_run
@@ -59,11 +60,11 @@ class Probe:
     """`layers` has the whole model's layers, between what precedes and what follows them. All of
     them together keep `resident_bytes` from one step to the next.
 
-    Once a step, the probe's `state_bytes` take `reduce_seconds` to reduce, of which the last
-    `drain_seconds` follow the last pass, and `update_seconds` for all else. A microbatch has
-    `feed_bytes` of input, and takes `boundary_bytes` from one layer to the next. For `host_share`
-    of the time, a GPU waits for its host to launch kernels. A microbatch's kernels, for the whole
-    model and with nothing beside them, take `kernel_seconds`.
+    Once a step, the `gradient_bytes` of the probe's `state_bytes` take `reduce_seconds` to reduce,
+    of which the last `drain_seconds` follow the last pass. All else takes `update_seconds`. A
+    microbatch has `feed_bytes` of input, and takes `boundary_bytes` from one layer to the next. For
+    `host_share` of the time, a GPU waits for its host to launch kernels. A microbatch's kernels,
+    for the whole model and with nothing beside them, take `kernel_seconds`.
     """
 
     layers: tuple[LayerCosts, ...]
@@ -77,6 +78,7 @@ class Probe:
     communicator_bytes: int
     host_share: float
     kernel_seconds: float
+    gradient_bytes: int
 
 
 class Prober:
@@ -102,6 +104,7 @@ class Prober:
         )
         if (key := (alone, samples, devices_per_node)) not in self.known:
             self.known[key] = self._run_or_refuse(*key)
+            collect_young()
         return self.known[key]
 
     def _run_or_refuse(self, strategy: Strategy, samples: int, per_node: int) -> Probe | None:
@@ -180,6 +183,7 @@ def _read(step: Prediction, costs: Costs, form: Short) -> Probe:
         step.room.communicator_bytes,
         0.0 if costs.host_computes else stalled / step.step_seconds,
         sum(passes[n, *key].kernels for n in form.stand_ins for key in _STEADY[:2]),
+        sum(bucket.gradients.nbytes() for bucket in plan.buckets if bucket.gradients),
     )
 
 

@@ -31,6 +31,7 @@ _USUAL_STEP_TOKENS, _LEAST_STEPS = 2**22, 1000
 _SIZES, _LONGEST_DAYS = 4, 120
 _WORTH_PROCESSES_CHUNKS = 1000
 _SIZED_FIELDS = ("dp", "microbatches")
+_NO_OFFLOAD = "Nothing is offloaded. With --offload optimizer, fewer GPUs may do."
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def plan_jobs(
         and (sizes or not jobs[0].train.tokens)
         and own not in sizes
     ):
-        notes.append(f"The job's own size is not kept to. To ask about it, give --devices {own}.")
+        notes.append(f"The job names {own} GPUs. To plan for that many, give --devices {own}.")
     jobs = [_left_open(job)[0] for job in jobs]
 
     @functools.cache
@@ -111,6 +112,9 @@ def plan_jobs(
     with progress("Finding the smallest cluster") as task:
         firsts = [smallest(kind, sizes, task) for kind in kinds]
     firsts = [replace(f, outages=outages) if isinstance(f, Option) else f for f in firsts]
+    fewest = min(sizes, default=1)
+    if all(isinstance(first, Option) and first.devices <= fewest for first in firsts):
+        notes = [note for note in notes if note != _NO_OFFLOAD]
     wanted = [
         (first, devices)
         for first in firsts
@@ -153,7 +157,7 @@ def _left_open(job: Job) -> tuple[Job, list[str]]:
         and "offload_layers" not in strategy
     ):
         strategy = {**strategy, "offload": []}
-        notes.append("Nothing is offloaded. With --offload optimizer, fewer GPUs may do.")
+        notes.append(_NO_OFFLOAD)
     if (
         (tokens := job.train.tokens)
         and (length := job.source.seq_len)

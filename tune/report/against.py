@@ -67,7 +67,7 @@ def differences(old: Predicted, new: Predicted) -> str:
     def parts(each: Predicted) -> dict[str, float]:
         exposed = {f"exposed {KINDS[kind].title}": s for kind, s in each.exposed_seconds.items()}
         return {
-            "kernels": each.compute_seconds,
+            "computation": each.compute_seconds,
             "waiting for the host": each.host_seconds,
             "the bubble": each.idle_seconds,
             **exposed,

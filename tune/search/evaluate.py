@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from piper.collector import collector_off
+from piper.collector import collect_young, collector_off
 from piper.compiler.programs import verified
 from piper.errors import InputError, PlanError
 from piper.frameworks.common.rules import facts_of
@@ -81,6 +81,7 @@ class Evaluator:
     def _draft(self, strategy: Strategy) -> Program:
         if self._latest is None or self._latest[0] != strategy:
             problem, self._latest, self._verified = self._problem, None, None
+            collect_young(older=True)
             cluster, states = problem.untimed_cluster, problem.optimizer_states
             as_given = as_run(strategy, problem.framework)
             with collector_off():

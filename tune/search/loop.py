@@ -18,6 +18,7 @@ from piper.schedules.strategy import Strategy
 from tune.candidates import Candidate
 from tune.defaults import TRIALS
 from tune.estimates.estimator import Estimator
+from tune.estimates.probes import Prober
 from tune.search.evaluate import Evaluator
 from tune.search.pool import TrialPool
 from tune.search.sampler import GuidedSampler
@@ -34,6 +35,8 @@ _LEAST_PLACES = 5
 # A trial's work is the entries of its plans, so many for each chunk of the model, and so many for
 # choosing it. The usual search ends after about 20 core-seconds of that, but has its opening.
 _WORK_PER_CHUNK, _WORK_PER_CHOICE, _USUAL_WORK, _LEAST_TRIALS = 100, 20_000, 1_200_000, 8
+# A search goes on, for up to twice its work, while its last so many trials gained this share.
+_PATIENCE, _GAIN = 16, 0.003
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,11 @@ def _at_once(number: float) -> int:
     return max(_LEAST_AT_ONCE, int(number * _AT_ONCE_SHARE))
 
 
+def _is_gaining(trials: Sequence[Trial]) -> bool:
+    seconds = [trial.seconds for trial in trials]
+    return len(trials) > _PATIENCE and min(seconds) < (1 - _GAIN) * min(seconds[:-_PATIENCE])
+
+
 @collector_seldom()
 def search(
     problem: Problem,
@@ -89,11 +97,12 @@ def search(
     *,
     seed: int = 0,
     evaluator: Evaluator | None = None,
+    prober: Prober | None = None,
     study: optuna.Study | None = None,
     on_trial: Callable[[Sequence[Trial]], None] = lambda trials: None,
 ) -> SearchOutcome:
     """Go on from the trials of `study`, and add to it. The seed alone decides what is tried."""
-    codec, estimator = Codec(problem, valid_space(problem)), Estimator(problem)
+    codec, estimator = Codec(problem, valid_space(problem)), Estimator(problem, prober)
     study = study or optuna.create_study()
     trials, unfinished = codec.finished(study), deque(interrupted(study))
     # Strategies that wait in the study's queue are all simulated, whatever the budget.
@@ -115,7 +124,8 @@ def search(
     def has_more(number: int) -> bool:
         each = _WORK_PER_CHOICE + _WORK_PER_CHUNK * len(problem.model.chunks)
         work = sum(each + trial.entries for trial in trials) * number / (len(trials) or 1)
-        spent = simulated and number >= max(_LEAST_TRIALS, budget.places) and work > budget.work
+        limit = budget.work * (2 if _is_gaining(trials) else 1)
+        spent = simulated and number >= max(_LEAST_TRIALS, budget.places) and work > limit
         return not spent and len(asked) < _at_once(number) and bool(sampler.next_point(study))
 
     with contextlib.closing(pool):

@@ -13,6 +13,7 @@ from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from tune.estimates.estimator import PIPELINE_DECISIONS, Estimator, StepEstimate
+from tune.search.expectation import Expectation
 from tune.search.starts import Starts, Task
 from tune.search.study import Codec
 from tune.search.trials import Trial
@@ -25,7 +26,11 @@ from tune.space.staging import lighter
 _OPENING = ("best", "layout", "layout", "outline", "layout", "best", "outline", "best", "layout")
 _ROUND = ("best", "bold", "outline", "best", "lean", "bold", "layout", "best", "sampled", "lean")
 # Each estimate is moved at random by up to this share, so that close seconds get their turns.
-_JITTER = {"best": 0.005, "bold": 0.02}
+_JITTER = 0.002
+# A turn counts on a point being faster than expected, by so many standard deviations.
+_HOPE = {"best": 0.6, "bold": 1.8}
+# A point with just the estimate of an earlier one is likely to be as good as the same.
+_SAME = 0.015
 # The limits of the "lean" turns, as shares of the way from the leanest strategy up to the best.
 _LEAN_SHARES = (0.5, 0.2, 0.75, 0.05, 0.35, 0.9, 0.62, 0.12)
 # An even chance of not fitting weighs like a step that is longer by 0.7 times this share.
@@ -37,9 +42,6 @@ _ENTRIES_PER_PERCENT = 50_000
 # A turn looks at only so many neighbours of the best trials, since each needs a probe.
 _PROBED_NEIGHBOURS, _UNPROBED_NEIGHBOURS = 3, 60
 _CLIMBS, _LEANEST = 2, 4
-
-Expectation = Callable[[Point], tuple[float, float]]
-"""The logarithms of a point's seconds, and of the share of the usable memory that it fills."""
 
 
 class GuidedSampler(BaseSampler):
@@ -97,7 +99,7 @@ class GuidedSampler(BaseSampler):
         plain = self._starts.plain() if number == self._estimator.informed else None
         if plain and key_of(plain) not in seen and self._might_fit(plain):
             return plain
-        expect = self._expectation(trials)
+        expect = Expectation(self._space, self._estimator, trials)
         if not any(trial.predicted for trial in trials) and not self._hopeful(expect, seen):
             # A few of the leanest strategies show by how much nothing fits.
             return next((point for point in self._lean if key_of(point) not in seen), None)
@@ -113,7 +115,7 @@ class GuidedSampler(BaseSampler):
                 return point
         for attempt in dict.fromkeys((kind, "bold")):
             is_new = self._novelty(attempt, trials, pending, seen)
-            if point := self._best(attempt, trials, number, expect, is_new):
+            if point := self._best(attempt, trials, pending, number, expect, is_new):
                 return point
         unseen = (point for point in self._space.points() if key_of(point) not in seen)
         point = next(filter(self._worth_a_trial, unseen), None)
@@ -124,6 +126,7 @@ class GuidedSampler(BaseSampler):
         self,
         kind: str,
         trials: Sequence[Trial],
+        pending: Sequence[Point],
         number: int,
         expect: Expectation,
         is_new: Callable[[Point], bool],
@@ -133,11 +136,16 @@ class GuidedSampler(BaseSampler):
         draws = np.random.default_rng(self._seed_of(number))
         most_full = self._lean_limit(trials, number) if kind == "lean" else 0.0
 
+        estimates = map(self._estimator, (*pending, *(trial.point for trial in trials)))
+        known = {each.step_seconds for each in estimates if each and self._estimator.informed}
+
         def score(point: Point) -> float:
-            (seconds, fullness), estimate = expect(point), self._estimator(point) or StepEstimate()
-            jitter = _JITTER.get(kind, _JITTER["best"]) * draws.uniform(-1, 1)
+            seconds, fullness, doubt = expect(point)
+            estimate = self._estimator(point) or StepEstimate()
+            jitter = _JITTER * draws.uniform(-1, 1) - _HOPE.get(kind, _HOPE["best"]) * doubt
             misfit = np.logaddexp(0, 1.7 * (fullness - most_full) / _MEMORY_ERROR)
             effort = estimate.entries / (100 * _ENTRIES_PER_PERCENT)
+            effort += _SAME * (estimate.step_seconds in known and kind != "lean")
             # Rounding keeps the order from depending on how a machine sums.
             return round(seconds + jitter + _MISFIT * misfit + effort, 6)
 
@@ -148,7 +156,9 @@ class GuidedSampler(BaseSampler):
         near = (n for centre in centres for n in shuffled(self._neighbours.of(centre)) if is_new(n))
         most = _PROBED_NEIGHBOURS if self._estimator.informed else _UNPROBED_NEIGHBOURS
         may_fit = any(t.predicted for t in trials) or any(
-            self._estimator.informed and (is_new(point) or not trials) and expect(point)[1] <= 0
+            self._estimator.informed
+            and (is_new(point) or not trials)
+            and expect(point).fullness <= 0
             for point in self._fast
         )
         pool = [
@@ -157,34 +167,15 @@ class GuidedSampler(BaseSampler):
             *itertools.islice(filter(self._worth_a_trial, near), most),
             *(n for centre in centres[:1] for n in self._neighbours.of(centre, PIPELINE_DECISIONS)),
         ]
+        if number >= len(_OPENING) and self._estimator.informed:
+            pool += self._deeper
+            pool += (n for centre in centres[:1] for n in self._neighbours.of(centre))
         best: list[Point] = []
         for _ in range(_CLIMBS + 1):
             new = [point for point in distinct(pool) if is_new(point)]
             best = sorted(filter(self._worth_a_trial, new), key=score)[:1]
             pool = [*best, *(n for at in best for n in self._neighbours.of(at, PIPELINE_DECISIONS))]
         return best[0] if best else None
-
-    def _expectation(self, trials: Sequence[Trial]) -> Expectation:
-        """An estimate is taken to be off as that of the point's own trial was, or else as that of
-        the best trial of its outline, or else of the best of all."""
-
-        def estimated(point: Point) -> Any:
-            estimate = self._estimator(point) or StepEstimate()
-            return np.array([math.log(estimate.step_seconds), estimate.fullness])
-
-        errors: dict[Hashable, Any] = {None: np.zeros(2)}
-        for trial in sorted(trials, key=lambda trial: -trial.seconds):
-            if trial.predicted or trial.outcome == "too large":
-                found = np.array([math.log(max(trial.seconds, 1e-12)), trial.fullness])
-                error = np.nan_to_num(found - estimated(trial.point), posinf=0.0)
-                errors[key_of(trial.point)] = errors[self._outline(trial.point)] = error
-                errors[None] = error if trial.predicted else errors[None]
-
-        def expect(point: Point) -> tuple[float, float]:
-            alike = errors.get(self._outline(point), errors[None])
-            return tuple(estimated(point) + errors.get(key_of(point), alike))
-
-        return expect
 
     def _outline(self, point: Point) -> Hashable:
         return tuple(point[d.name] for d in self._space.open_decisions if d.major)
@@ -222,6 +213,10 @@ class GuidedSampler(BaseSampler):
         return self._starts.fast()
 
     @functools.cached_property
+    def _deeper(self) -> list[Point]:
+        return self._starts.deeper(self._fast)
+
+    @functools.cached_property
     def _own_schedules(self) -> dict[Hashable, Point]:
         return self._starts.with_own_schedules()
 
@@ -247,7 +242,7 @@ class GuidedSampler(BaseSampler):
 
         def may_fit(points: list[Point]) -> bool:
             new = (point for point in points if key_of(point) not in seen)
-            return any(self._might_fit(p) and expect(p)[1] <= 3 * _MEMORY_ERROR for p in new)
+            return any(self._might_fit(p) and expect(p).fullness <= 3 * _MEMORY_ERROR for p in new)
 
         return may_fit(self._fast) or may_fit(self._lean)
 

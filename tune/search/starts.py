@@ -18,6 +18,8 @@ _TOKENS_ON_GPU, _TOKENS_ON_CPU = 4096, 512
 _DRAWN_LAYOUTS, _FOLLOWED_LAYOUTS = 8, 3
 # In so many of the best layouts, the pipeline is improved; all that is major; and all the rest.
 _IMPROVED = (6, 3, 1)
+# A longer search improves all in so many layouts, if they are within this share of the best.
+_DEEPENED, _CLOSE = 7, 0.12
 # So many more points have their pipeline improved, if that could make them the best. Another order
 # or cut may save this much memory.
 _SECOND_CHANCES, _SPARABLE = 10, math.log(1.3)
@@ -73,6 +75,14 @@ class Starts:
                 self._give_second_chances(paths)
             paths.sort(key=lambda path: self._doubt(path[0]))
         return distinct(point for path in paths for point in path)
+
+    def deeper(self, points: list[Point]) -> list[Point]:
+        """For a longer search: every decision improved, in the layouts that may yet be the best."""
+        firsts = {layout_of(p): p for p in sorted(points, key=self._doubt)[::-1]}
+        ranked = sorted(firsts.values(), key=self._doubt)[:_DEEPENED]
+        close = [p for p in ranked if self._doubt(p) < self._doubt(ranked[0]) + _CLOSE]
+        self._prepare([("_descent", point, self._within_layout) for point in close])
+        return distinct(n for point in close for n in self._descent(point, self._within_layout))
 
     def rough(self, layouts: int) -> list[Point]:
         """The usual recipe in the layouts that have the most memory to spare, fastest first."""

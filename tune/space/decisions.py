@@ -119,7 +119,7 @@ def _pipeline(problem: Problem) -> Iterator[Decision]:
         return isinstance(modes, str) or len(modes) in (stages(at), at["pp"])
 
     def recomputes(at: Any, modes: str | tuple[str, ...]) -> bool:
-        counts_layers = not given.keys().isdisjoint(("recompute_layers", "recompute_every"))
+        counts_layers = "recompute_layers" in given or given.get("recompute_every", (1,)) != (1,)
         return modes_match(at, modes) and not (counts_layers and modes == "none")
 
     def shares(at: Any) -> list[Hashable]:

@@ -153,7 +153,7 @@ def _write(run: Prepared, training: Training, result: dict[str, Any], out: Path)
 def _rows(result: dict[str, Any], timed: int) -> dict[str, str]:
     losses, first = result["losses"], result["first_step"]
     if not losses:
-        return {"steps": f"all {first - 1} had been taken before. Raise steps to go on."}
+        return {"steps": f"all {first - 1} had been taken before. To go on, raise steps or epochs."}
     basis = f"median of {timed} after warm-up" if timed else "still warming up"
     rates = rates_text(result["samples_per_second"], result["tokens_per_second"])
     last = first + len(losses) - 1
