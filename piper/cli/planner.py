@@ -62,6 +62,11 @@ def plan(
     outages = Outages(mtbf_hours, restart_minutes, checkpoint_seconds)
     unnamed: list[str | None] = [None]
     jobs = _priced([_job(request, name, sizes) for name in [*names] or unnamed], price or [])
+    if (trials, cores) != (PLAN_TRIALS, None) and not jobs[0].train.tokens:
+        raise InputError(
+            "--trials and --cores are for the searches of a run, so give --tokens too. Whether a "
+            "job fits is found without a search."
+        )
 
     from tune.plan import files
     from tune.plan.planning import plan_jobs
