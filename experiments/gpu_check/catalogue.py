@@ -49,12 +49,12 @@ _MEMORY = {
 def checks() -> Iterator[Check]:
     for op in _OPS:
         for name, dtype in _DTYPES.items():
-            yield _check(f"ops/{op.replace('_', '-')}-{name}", f"fused_ops.{op}", dtype)
+            yield _check(f"ops/{op.replace('_', '-')}-{name}", f"ops.fused_ops.{op}", dtype)
     for name, dtype in _DTYPES.items():
         yield _check(
-            f"ops/attention-blocks-{name}", "added_ops.attention_blocks", dtype, seconds=20
+            f"ops/attention-blocks-{name}", "ops.added_ops.attention_blocks", dtype, seconds=20
         )
-    yield from (_check(f"ops/{recipe}", "added_ops.fp8", recipe) for recipe in _FP8)
+    yield from (_check(f"ops/{recipe}", "ops.added_ops.fp8", recipe) for recipe in _FP8)
     yield _check("streams/order", "traffic.stream_order")
     yield _check("links/one-rank", "traffic.lone_link", seconds=15)
     yield _check("links/all-ranks", "traffic.links", seconds=15)
@@ -91,5 +91,5 @@ def _check(name: str, function: str, *arguments: Any, seconds: float = 10) -> Ch
 
 def _call(function: str, arguments: tuple[Any, ...], bench: Bench) -> Figures:
     """Import late, so that a missing package skips only the checks that need it."""
-    module, name = function.split(".")
+    module, name = function.rsplit(".", 1)
     return getattr(importlib.import_module(f"{__package__}.{module}"), name)(bench, *arguments)

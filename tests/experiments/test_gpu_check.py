@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from experiments.gpu_check import cases, command, fused_ops, traffic, training
+from experiments.gpu_check import cases, command, traffic, training
 from experiments.gpu_check.bench import Bench, default_ranks
 from experiments.gpu_check.catalogue import checks
 from experiments.gpu_check.comparing import worst_error
+from experiments.gpu_check.ops import fused_ops
 from experiments.gpu_check.outcome import Check, Mismatch, Outcome
 from experiments.gpu_check.supervisor import run_checks
 from piper import Strategy

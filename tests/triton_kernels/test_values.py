@@ -9,8 +9,8 @@ import os
 import pytest
 import torch
 
-from experiments.gpu_check import added_ops
 from experiments.gpu_check.bench import Bench
+from experiments.gpu_check.ops import added_ops
 from piper import ops
 from piper.ops import fused
 from tests.ops import op_cases

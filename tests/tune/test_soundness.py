@@ -1,5 +1,7 @@
 """Jobs on which a search once missed the best layout, and the short cuts that it takes."""
 
+import math
+
 import pytest
 
 from piper.cluster import ray_tasks
@@ -10,9 +12,10 @@ from tune import tune_job
 from tune.estimates.estimator import Estimator
 from tune.search import pool
 from tune.search.evaluate import Evaluator
+from tune.search.expectation import Expectation
 from tune.search.loop import Budget, search
 from tune.search.steady import short_counts
-from tune.search.trials import Bar, run_trial
+from tune.search.trials import Bar, Trial, run_trial
 from tune.setting import setting_of
 from tune.space.decisions import strategy_space
 
@@ -96,3 +99,33 @@ def test_a_strategy_with_all_of_its_fields_stated_is_in_the_space():
         load_job(None, keys | {"model.name": "tiny", "cluster.profile": "h100"})
     ) as found:
         assert strategy_space(found.problem).nearest({})["recompute"] == "none"
+
+
+def test_the_estimate_counts_what_mirrored_stages_send_each_other():
+    with setting_of(load_job(None, SMALL | THIN | {"cluster.devices": 8})) as setting:
+        posed = setting.problem
+    wish = {"pp": 2, "tp": 1, "cp": 1, "samples": 1, "zero": 1, "schedule": "dualpipe"}
+    point, estimator = strategy_space(posed).nearest(wish), Estimator(posed)
+    simulated = Evaluator(posed).predict(estimator.strategy(point))
+    assert estimator(point).step_seconds == pytest.approx(simulated.step_seconds, rel=0.2)
+
+
+def test_trials_correct_the_estimates_of_points_that_share_the_value_at_fault():
+    posed = problem(4)
+    space, estimator = strategy_space(posed), Estimator(posed)
+
+    def point(pp, schedule):
+        return space.nearest({"pp": pp, "tp": 1, "samples": 1, "schedule": schedule})
+
+    def trial(point, slowdown):
+        seconds = slowdown * estimator(point).step_seconds
+        return Trial("too slow", least_seconds=seconds, point=point, strategy=Strategy())
+
+    def error(point):
+        return expect(point).seconds - math.log(estimator(point).step_seconds)
+
+    trials = [trial(point(2, "gpipe"), 1.2), trial(point(2, "1f1b"), 1.0)]
+    expect = Expectation(space, estimator, trials)
+    assert error(point(2, "gpipe")) == pytest.approx(math.log(1.2), abs=0.005)
+    assert error(point(4, "gpipe")) > error(point(4, "1f1b")) + 0.05
+    assert expect(point(4, "gpipe")).doubt > 3 * expect(point(2, "gpipe")).doubt

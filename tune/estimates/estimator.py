@@ -284,4 +284,6 @@ def _mirrored_seconds(cluster: Cluster, strategy: Strategy, probe: Probe) -> flo
     intra = min(near, cluster.intra_node().devices_per_link)
     inter = min(near, cluster.inter_node.devices_per_link) if far else 1
     spread = Spread(2 * each, 1 + far, (2 - far) * each, intra, inter)
-    return transfer_cost(cluster, "all_reduce", probe.gradient_bytes, spread).total_seconds
+    whole = transfer_cost(cluster, "all_reduce", probe.gradient_bytes, spread).total_seconds
+    # ZeRO scatters the gradients, and gathers weights of half their size.
+    return whole * (0.75 if strategy.zero else 1.0)
