@@ -41,7 +41,11 @@ _OTHER_FILES = {
     ".py": "Give a model with --model file.py:function.",
     **dict.fromkeys((".sh", ".slurm", ".sbatch", ".yaml", ".yml", ".log", ".out"), _FROM),
 }
-_LENGTHS = {"train.steps": "epochs", "train.epochs": "steps"}
+_LENGTHS = {
+    "train.steps": ["epochs"],
+    "train.tokens": ["epochs"],
+    "train.epochs": ["steps", "tokens"],
+}
 T = TypeVar("T", bound=JobTable)
 
 
@@ -65,8 +69,9 @@ def tables_of(
     data = {} if file is None else _parse(text, file)
     places = Places(file, key_lines(text), frozenset(overrides))
     tables = _tables(data, places)
-    if _LENGTHS.keys() <= overrides.keys():
-        raise InputError("--steps and --epochs both say how long the run is. Give one.")
+    for other in _LENGTHS["train.epochs"] if "train.epochs" in overrides else ():
+        if f"train.{other}" in overrides:
+            raise InputError(f"--{other} and --epochs both say how long the run is. Give one.")
     if overrides.get("model.lora.merge") and not (
         "lora" in tables["model"] or "model.lora.rank" in overrides
     ):
@@ -162,8 +167,8 @@ def _override(tables: dict[str, dict[str, Any]], dotted: str, value: Any) -> Non
     name, _, key = dotted.partition(".")
     if name not in tables:
         raise InputError(f"A job has no table [{name}]. {suggest(name, tables)}")
-    if dotted in _LENGTHS:  # a flag for one takes the place of the file's other
-        tables[name].pop(_LENGTHS[dotted], None)
+    for other in _LENGTHS.get(dotted, ()):  # a flag for one takes the place of the file's other
+        tables[name].pop(other, None)
     if key.startswith("lora."):
         own = tables[name].get("lora", {})
         key, value = (

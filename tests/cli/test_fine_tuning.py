@@ -1,6 +1,7 @@
 """A fine-tune with LoRA, against a plain loop of transformers and peft."""
 
 import json
+import shutil
 from pathlib import Path
 
 import peft
@@ -15,9 +16,10 @@ from piper.capture.subject import capture_subject
 from piper.cli import plans, run, sim
 from piper.errors import InputError
 from piper.job import load_job
+from piper.training.storage.adapters import adapter_of
 from piper.training.storage.pretrained import find_weights
 from piper.training.training import Training
-from tests.chat_models import FILE, VOCAB, saved_chat_model
+from tests.chat_models import FILE, VOCAB, chat_tokenizer, saved_chat_model
 from tests.cli.test_commands import answer, refusal
 from tests.cli.test_run_command import in_own_folder_on_shared_workers, metrics  # noqa: F401
 from tests.hub_models import SHAPE, made, transformers
@@ -80,10 +82,46 @@ def test_a_fine_tune_is_a_plain_loop_s_and_goes_on_under_another_strategy(model,
 
     text = Path("job.toml").read_text().replace("seq_len", 'weights = "out/adapter"\nseq_len')
     Path("job.toml").write_text(text)
+    assert "holds the model's own files" in refusal(run.app, None, f"{job} --merge")
     again = answer(run.app, None, "job.toml --steps 1 --out again --no-report")
     assert again["losses"][0] < losses[0] - 0.01
     Path("job.toml").write_text(text.replace("rank = 4", "rank = 4\nalpha = 4"))
     assert "has lora_alpha = 8, and this one 4" in refusal(run.app, None, "job.toml --out third")
+
+
+def test_an_adapter_stays_with_its_base_and_epochs_with_their_samples(model, job):
+    with torch.no_grad():
+        (other := loaded(model)).model.norm.weight.mul_(2)
+    other.save_pretrained("other")
+    text = Path("job.toml").read_text()
+    Path("job.toml").write_text(text.replace("seq_len", 'weights = "other"\nseq_len'))
+    assert answer(run.app, None, f"{job} --epochs 1 --merge")["losses"]
+    longer = answer(run.app, None, f"{job} --epochs 3 --global-batch 4")
+    assert len(longer["losses"]) == 2 and metrics()[-1]["epoch"] == 3
+    assert not any(Path("out", name).exists() for name in ("config.json", "adapter"))
+    base = json.loads(Path("out/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert Path(base) == Path("other").resolve()
+
+    Path("job.toml").write_text(text)
+    assert "other frozen weights" in refusal(run.app, None, "job.toml --resume out --out new")
+    assert "holds a LoRA adapter" in refusal(run.app, None, "job.toml --model out --out new")
+
+
+def test_the_export_stops_at_the_end_token_that_it_was_taught(model):
+    shutil.copytree(model, "base")
+    transformers.GenerationConfig(eos_token_id=0).save_pretrained("base")
+    keys = {"model.name": "base", "model.seq_len": 16, "train.tokenizer": str(model)}
+    subject, _ = load_job(None, keys).source.starting_point()
+    assert subject.module.generation_config.eos_token_id == [0, chat_tokenizer().eos_token_id]
+
+
+def test_an_adapter_holds_embeddings_that_were_resized(model):
+    def held(base):
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"])
+        return any("embed" in key for key in adapter_of(peft.get_peft_model(base, config)).keys)
+
+    (resized := loaded(model)).resize_token_embeddings(VOCAB + 8, mean_resizing=False)
+    assert held(resized) and not held(loaded(model))
 
 
 def test_the_dashboards_get_the_prediction_beside_each_step(monkeypatch):

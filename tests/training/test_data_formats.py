@@ -206,6 +206,47 @@ def test_answers_under_templates_that_treat_turns_unalike(turn, after, expected)
     assert learned(np.where(targets, tokens, -100), tokenizer) == expected
 
 
+CALLS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ '<think></think>' * (loop.last and m.role == 'assistant') }}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call.arguments | tojson }}{% endfor %}<|im_end|>\n"
+    "{% endfor %}" + OPENING
+)
+
+
+def calling(arguments):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"arguments": arguments}]}
+    rest = [{"role": "tool", "content": "C."}, {"role": "assistant", "content": "D."}]
+    return {"messages": [{"role": "user", "content": "A."}, call, *rest]}
+
+
+def test_calls_of_tools_are_learned_as_they_were_written(model):
+    (tokenizer := chat_tokenizer(CALLS)).save_pretrained("tools")
+    rows = [calling({"city": "Rome"}), calling({"x": 1})]
+    found = read(model, data=by_datasets(rows, "to_parquet", "a.parquet"), tokenizer="tools")
+    assert found == read(model, data=json_lines(rows), tokenizer="tools")
+    expected = '{"city": "Rome"}<|im_end|>\n<think></think>D.<|im_end|>\n'
+    assert learned(found["labels"][0], tokenizer) == expected
+    with pytest.raises(InputError, match="leaves out tool_calls"):
+        read(model, data="a.jsonl")
+
+
+def test_messages_in_any_cell_and_a_system_prompt_beside_them(model):
+    turns = CONVERSATIONS[0][-2:]
+    expected = read(
+        model, data=json_lines([{"messages": [{"role": "system", "content": "S."}, *turns]}])
+    )
+    pair = {"system": "S.", "prompt": turns[:1], "completion": turns[1:]}
+    assert read(model, data=table([pair], ",", "utf-8", "\n")) == expected
+    chat = table([{"system": "S.", "chat": turns}], ";", "utf-8", "\n")
+    assert read(model, data=chat, text_key="chat") == expected
+
+
+def test_a_suffix_says_that_what_looks_like_a_table_is_text():
+    Path("a.text").write_text("id,body\n1,a\n2,b\n3,c\n")
+    assert read("tiny", 4, data="a.text")["input_ids"][0] == [*b"id,b"]
+
+
 def test_packing_keeps_every_conversation_whole_and_counts_what_it_cuts(model, capsys):
     tokenizer, found = chat_tokenizer(), read(model, 160, data=json_lines(ROWS), packing=True)
     starts = np.flatnonzero(np.ravel(found["position_ids"]) == 0)[1:]

@@ -19,16 +19,20 @@ _MOST_DEVICES = 2**20
 
 
 class State(NamedTuple):
-    """The least bytes that training holds for a model's `parameters`, however they are divided."""
+    """The least bytes that training holds for a model's `parameters`, however they are divided.
+    `frozen` are the bytes among the `weights` that are not trained."""
 
     parameters: int
     weights: int
     gradients: int
     optimizer: int
+    frozen: int
 
     def on_devices(self, offloaded: bool) -> int:
-        """With the optimizer offloaded, a device may hold its weights in a quarter of the size."""
-        return self.gradients + (self.weights // 4 if offloaded else self.weights + self.optimizer)
+        """With the optimizer offloaded, a device may hold its trained weights in a quarter of the
+        size."""
+        kept = (self.weights - self.frozen) // 4 + self.frozen
+        return self.gradients + (kept if offloaded else self.weights + self.optimizer)
 
 
 def state_of(job: Job, subject: Callable[[], Subject]) -> State:
@@ -48,7 +52,9 @@ def state_of(job: Job, subject: Callable[[], Subject]) -> State:
     optimizer = trained * moment * job.train.optimizer_states
     if job.train.optimizer == "muon":
         optimizer -= moment * sum(module.get_parameter(n).numel() for n in hidden_matrices(module))
-    return State(trained + frozen, trained * size + frozen * 2, trained * gradient, optimizer)
+    return State(
+        trained + frozen, trained * size + frozen * 2, trained * gradient, optimizer, frozen * 2
+    )
 
 
 @dataclass(frozen=True, eq=False)

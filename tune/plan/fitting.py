@@ -105,7 +105,7 @@ def too_few(clusters: Clusters, devices: int) -> Unfit:
     if (least := clusters.offloading("optimizer").least_devices) < clusters.least_devices:
         fixes.append(
             f"--offload optimizer: the rest needs {several(least, 'GPU')} at least, and "
-            f"{bytes_text(state.weights + state.optimizer)} go to main memory"
+            f"{bytes_text(state.weights - state.frozen + state.optimizer)} go to main memory"
         )
     return Unfit(clusters.name, devices, reason, parts, (*fixes, *_lora(clusters, devices)))
 

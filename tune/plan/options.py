@@ -43,7 +43,9 @@ class Option:
     @functools.cached_property
     def losses(self) -> Losses:
         state, node = self.clusters.state, self.clusters.cluster.devices_per_node
-        saving = self.outages.saving(state.weights + state.optimizer, -(-self.devices // node))
+        saving = self.outages.saving(
+            state.weights - state.frozen + state.optimizer, -(-self.devices // node)
+        )
         seconds = self.best.predicted.step_seconds
         return self.outages.losses(self.steps or 1, seconds, self.devices, saving)
 

@@ -33,6 +33,8 @@ from piper.training.storage.export import weight_files
 from piper.training.storage.folders import is_ours
 from piper.training.storage.pretrained import INDEX_FILE, WEIGHTS_FILE, Found
 
+ADAPTER_FOLDER = "adapter"
+
 
 @dataclass(frozen=True)
 class RunOptions:
@@ -90,7 +92,10 @@ def prepare(
     )
     with progress("Finding the weights"):
         subject, pretrained = job.source.starting_point(blank)
-    checkpoints = Checkpoints(job, data, pretrained, series, options.resume)
+    checkpoints = Checkpoints(job, data, subject.module, pretrained, series, options.resume)
+    taken, position = checkpoints.progress
+    if job.train.epochs and position not in (None, taken * program.global_batch):
+        job = job.with_steps(_steps_for_epochs(job, read["data"].samples, taken, position or 0))
     if subject.model is not blank.model:
         program = job.compile(subject, strategy)
     if not checkpoints.resumes:
@@ -114,13 +119,16 @@ def _read(job: Job, key: str) -> ReadData:
     return found
 
 
-def _steps_for_epochs(job: Job, samples: int | None) -> int:
+def _steps_for_epochs(job: Job, samples: int | None, taken: int = 0, position: int = 0) -> int:
+    """The steps that were `taken` up to a `position` in the data may have had another batch."""
     if samples is None:
         raise job.places.error("train.epochs", "a stream has no known length. Give steps instead.")
     size = BatchForm.of(job.source.batch(), job.model.broadcast or ()).samples
-    steps = math.ceil(round((job.train.epochs or 0) * samples / size, 9)) or 1
-    note(f"epochs = {job.train.epochs:g} takes {several(steps, 'step')}, at a batch of {size}.")
-    return steps
+    left = max((job.train.epochs or 0) * samples - position, 0)
+    steps = math.ceil(round(left / size, 9)) or int(not taken)
+    count = several(steps, "more step" if taken else "step")
+    note(f"epochs = {job.train.epochs:g} takes {count}, at a batch of {size}.")
+    return taken + steps
 
 
 def _check_export(job: Job, subject: Subject, out: Path | None) -> None:
@@ -159,11 +167,12 @@ def _on_this_machine(job: Job, options: RunOptions, devices: int, key: str) -> t
 def _claim_folders(job: Job, options: RunOptions, held: contextlib.ExitStack) -> Path | None:
     series, folders, train = checkpoint_folder(job, options.out), set(), job.train
     if out := options.out:
-        if out.resolve() in _model_folders(job):
-            raise InputError(f"{out} holds the model's own files. Give --out another folder.")
+        exports = [out, *[out / ADAPTER_FOLDER] * bool(job.model.lora and job.model.lora.merge)]
+        for folder in (each for each in exports if each.resolve() in _model_folders(job)):
+            raise InputError(f"{folder} holds the model's own files. Give --out another folder.")
         reports = results.RUN_FILES if options.report else ()
         prepare_folder(out, results.RESULT_FILE, WEIGHTS_FILE, METRICS_FILE, *reports)
-        for path in weight_files(out):
+        for path in (path for each in exports if each.is_dir() for path in weight_files(each)):
             if path.name != INDEX_FILE and not is_ours(path):
                 raise InputError(
                     f"{path} is not from Piper, and the run would replace it. Give --out another "

@@ -1,15 +1,19 @@
 """Which checkpoint a run goes on from, and what its own note of it."""
 
 import contextlib
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from piper.errors import InputError
 from piper.inputs.text import shown
 from piper.job import Job
 from piper.job.data.batches import JobData
 from piper.progress import note
+from piper.training.storage.adapters import adapter_of
 from piper.training.storage.blocks import DamagedError
 from piper.training.storage.checkpoint import latest_in
 from piper.training.storage.folders import checkpoints_in, is_checkpoint
@@ -39,7 +43,13 @@ class Checkpoints:
     """
 
     def __init__(
-        self, job: Job, data: JobData, pretrained: Found, folder: Path | None, resume: Path | None
+        self,
+        job: Job,
+        data: JobData,
+        module: nn.Module,
+        pretrained: Found,
+        folder: Path | None,
+        resume: Path | None,
     ) -> None:
         self.folder, self._train, self._first_sample = folder, job.train, data.first
         free: Any = {"dtype": True, "weights": True, "lora": {"merge"}}
@@ -50,10 +60,16 @@ class Checkpoints:
             "data": data.data.identity,
             "seed": job.train.seed,
         }
+        if adapter_of(module):
+            self._identity["base"] = _base(module, pretrained, job.train.seed)
         self._origin = resume and str(resume.resolve())
         self.saved_step: int | None = None
         self._found = checkpoints_in(folder) if folder else []
         latest, notes = _latest_intact(self._found)
+        self._check_base(
+            *(_latest_intact(_named(resume.absolute())) if resume else (latest, notes))
+        )
+        notes = {"base": self._identity.get("base"), **notes}
         other = [key for key, value in self._identity.items() if notes.get(key) != value]
         if resume is None and latest and other:
             raise InputError(
@@ -69,6 +85,25 @@ class Checkpoints:
                     "replace it or be mixed up with it. Give another --out or checkpoint_dir, or "
                     "move it away."
                 )
+
+    def _check_base(self, folder: Path | None, notes: dict[str, Any]) -> None:
+        """An adapter's checkpoint lacks the frozen weights, so these must be the same."""
+        if folder and notes.get("base", own := self._identity.get("base")) != own and own:
+            raise InputError(
+                f"{shown(folder)} holds an adapter that was trained on other frozen weights than "
+                "this job's. Go back to that model and seed, or start afresh in another folder. "
+                "To begin with this adapter all the same, set weights under [model] to it."
+            )
+
+    @property
+    def progress(self) -> tuple[int, int | None]:
+        """The steps that were taken, and the position in the data if that is known."""
+        folder, notes = _latest_intact(self._found)
+        if folder is None or not notes:
+            return 0, None
+        return read_manifest(folder).step, notes["position"] * (
+            notes["data"] == self._identity["data"]
+        )
 
     @property
     def resumes(self) -> bool:
@@ -119,6 +154,17 @@ class Checkpoints:
                 "saved. Its function has changed, or does not give the same each time."
             )
         return notes["position"]
+
+
+def _base(module: nn.Module, pretrained: Found, seed: int) -> str:
+    """Tells one set of frozen weights from another: in files, in memory, or yet to be drawn."""
+    frozen = {name: p for name, p in module.named_parameters() if not p.requires_grad}
+    if stored := fingerprint({name: pretrained[name] for name in frozen.keys() & pretrained}):
+        return stored
+    if any(weight.is_meta for weight in frozen.values()):
+        return f"drawn from {seed}"
+    starts = [weight.flatten()[:8].tolist() for weight in frozen.values()]
+    return hashlib.sha256(repr(starts).encode()).hexdigest()[:16]
 
 
 def _named(resume: Path) -> list[Path]:

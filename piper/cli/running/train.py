@@ -9,7 +9,7 @@ from piper.cli import output, plans
 from piper.cli.running import reporting
 from piper.cli.running.outlook import predicted
 from piper.cli.running.peak import peak_flops_per_second
-from piper.cli.running.preparing import Prepared, RunOptions, prepare
+from piper.cli.running.preparing import ADAPTER_FOLDER, Prepared, RunOptions, prepare
 from piper.cli.running.stopping import stoppable
 from piper.cluster import Pool, start_workers
 from piper.errors import InputError, OutOfMemoryError, RunError, WorkerError, several
@@ -22,11 +22,10 @@ from piper.progress import note, progress
 from piper.report.results import RESULT_FILE, drop_report
 from piper.schedules.strategy import Strategy
 from piper.text import bytes_text, facts, rates_text, seconds_text
-from piper.training.storage.adapters import ADAPTER_FILE
+from piper.training.storage.adapters import ADAPTER_FILE, CONFIG_FILE, holds_adapter
+from piper.training.storage.folders import is_ours
 from piper.training.training import Training
 from profiles.capacity import shortage
-
-_ADAPTER_FOLDER = "adapter"
 
 
 def train(job: Job, strategy: Strategy, options: RunOptions) -> output.Report:
@@ -136,11 +135,13 @@ def _write(run: Prepared, training: Training, result: dict[str, Any], out: Path)
     with progress("Writing the weights"):
         dtype: AnyDtype | None = job.train.export_dtype
         if merges := bool(job.model.lora and job.model.lora.merge):
-            training.export(out / _ADAPTER_FOLDER)
+            training.export(out / ADAPTER_FOLDER)
             # Weights that the library has loaded have lost the type that they came in.
             is_loaded = not any(weight.is_meta for weight in run.subject.module.parameters())
             dtype = dtype or (job.source.stored_dtype if is_loaded else None)
         training.export(out, dtype, merges)
+        if not merges and job.source.adapter_folder != (out / ADAPTER_FOLDER).resolve():
+            _drop_adapter(out / ADAPTER_FOLDER)
         if job.source.tokenizer and job.tokenizer != BYTES:
             # A job without text need not have one.
             with contextlib.suppress(InputError), writing(f"the tokenizer to {out}"):
@@ -148,6 +149,15 @@ def _write(run: Prepared, training: Training, result: dict[str, Any], out: Path)
     if result["losses"] or not (out / RESULT_FILE).exists():
         drop_report(out)
         write_text(out / RESULT_FILE, json_text(result) + "\n")
+
+
+def _drop_adapter(folder: Path) -> None:
+    """That of an earlier, merged export would pass for this one's."""
+    if holds_adapter(folder) and is_ours(folder / ADAPTER_FILE):
+        for name in (ADAPTER_FILE, CONFIG_FILE):
+            (folder / name).unlink()
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 def _rows(result: dict[str, Any], timed: int) -> dict[str, str]:

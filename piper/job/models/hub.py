@@ -18,10 +18,11 @@ from piper.job.keys import unknown_key
 from piper.job.models.hub_shapes import shape_of, sizes_of
 from piper.job.models.source import LanguageSource
 from piper.job.spec import JobSpec
-from piper.job.tables import ModelTable
+from piper.job.tables import BYTES, ModelTable
 from piper.models import PRESETS
 from piper.models.config import MAX_LAYERS
 from piper.releases import check_transformers
+from piper.training.storage.adapters import holds_adapter
 from piper.training.storage.pretrained import INDEX_FILE, WEIGHTS_FILE, Found, report_unmatched
 
 _DEFAULT_SEQ_LEN = 1024
@@ -81,6 +82,9 @@ class HubSource(LanguageSource):
             module.generation_config = _transformers().GenerationConfig.from_pretrained(
                 self.tokenizer
             )
+        if self.job.train.tokenizer not in (None, BYTES) and module.can_generate():
+            with self.job.places.blame("train.tokenizer"):
+                _stop_also_at(module.generation_config, load_tokenizer(self.job_tokenizer))
         return subject, found
 
     def weight_files(self) -> Path | None:
@@ -152,6 +156,14 @@ class HubSource(LanguageSource):
         return seq_len
 
 
+def _stop_also_at(settings: Any, tokenizer: Any) -> None:
+    """The model learns to end with this tokenizer's end token."""
+    own = settings.eos_token_id
+    ends = own if isinstance(own, list) else [own] * (own is not None)
+    if tokenizer.eos_token_id not in (None, *ends):
+        settings.eos_token_id = [*ends, tokenizer.eos_token_id]
+
+
 def _first_in(folder: Path, patterns: Iterable[str]) -> Path | None:
     return next((path for pattern in patterns for path in sorted(folder.glob(pattern))), None)
 
@@ -189,6 +201,11 @@ def load_tokenizer(name: str) -> Any:
 def _config(name: str) -> Any:
     path = Path(name)
     if path.is_absolute():
+        if holds_adapter(folder := path.parent if path.name == _CONFIG_FILE else path):
+            raise InputError(
+                f"{shown(folder)} holds a LoRA adapter. Name its base model here and, to go on "
+                "training it, set weights to this folder. Or merge it first, with --merge."
+            )
         if not _is_file(name) and not _is_file(str(path / "config.json")):
             raise InputError(f"{shown(path)} is neither a file nor a folder with a config.json.")
         failure, fix = f"cannot read a model's configuration from {shown(path)}", ""

@@ -17,8 +17,9 @@ _ADAPTER, _ALL = "default", "all-linear"
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
-def add_adapters(model: nn.Module, lora: LoraTable) -> None:
-    """In place, so that the model keeps its class. All else is frozen."""
+def add_adapters(model: nn.Module, lora: LoraTable, base: str | None = None) -> None:
+    """In place, so that the model keeps its class. All else is frozen. `base` is where its weights
+    are, unless they are its own."""
     peft = optional("peft", "LoRA")
     if any("peft_config" in vars(module) for module in model.modules()):
         raise InputError("the model has an adapter already. Remove that, or [model.lora].")
@@ -30,7 +31,7 @@ def add_adapters(model: nn.Module, lora: LoraTable) -> None:
         lora_dropout=lora.dropout,
         target_modules=_targets(model, lora.targets),
         task_type="CAUSAL_LM" if is_causal_lm(model) else None,
-        base_model_name_or_path=(model.name_or_path or None) if is_pretrained else None,
+        base_model_name_or_path=base or (model.name_or_path or None if is_pretrained else None),
     )
     is_blank = any(weight.is_meta for weight in model.parameters())
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():

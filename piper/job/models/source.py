@@ -122,7 +122,7 @@ class Source(abc.ABC):
         """With the job's LoRA layers, whose weights are not yet drawn."""
         if lora := self.job.model.lora:
             with self.job.places.blame("model.lora"):
-                add_adapters(module, lora)
+                add_adapters(module, lora, None if self.adapter_folder else self.job.model.weights)
         return module
 
     def captured(self, module: nn.Module, batch: Batch, cache_key: str | None = None) -> Subject:
@@ -142,7 +142,10 @@ class Source(abc.ABC):
             with job.places.blame("train.packing"):
                 check_keeps_documents_apart(subject.model)
         if job.train.optimizer == "muon":
-            subject = with_muon(subject, hidden_matrices(module))
+            if not (matrices := hidden_matrices(module)):
+                message = "the model trains no hidden matrix, which Muon is for. Choose adamw."
+                raise job.places.error("train.optimizer", message)
+            subject = with_muon(subject, matrices)
         return subject
 
 

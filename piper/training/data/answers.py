@@ -36,6 +36,7 @@ def encoded_conversation(conversation: Conversation, tokenizer: Any, encode: Enc
     counted = [at for at in answers if at >= first and messages[at].get("weight", 1)]
     if not counted:
         return Encoded([], [])
+    template = tokenizer.get_chat_template(tools=tools)
 
     def rendered(count: int, **options: Any) -> Any:
         try:
@@ -45,7 +46,12 @@ def encoded_conversation(conversation: Conversation, tokenizer: Any, encode: Enc
         except Exception as error:  # a template raises what it likes
             raise InputError(f"the chat template refuses it: {cause_of(error)}.") from None
 
-    if counted == answers and _MARKS_ANSWERS.search(tokenizer.get_chat_template(tools=tools)):
+    if any(messages[at].get("tool_calls") for at in counted) and "tool_calls" not in template:
+        raise InputError(
+            "the chat template leaves out tool_calls. Use one that has them, or write each call "
+            "in the message's content."
+        )
+    if counted == answers and _MARKS_ANSWERS.search(template):
         found = rendered(len(messages), tokenize=True, return_assistant_tokens_mask=True)
         return Encoded(found["input_ids"], found["assistant_masks"])
     whole = rendered(len(messages))
@@ -75,7 +81,10 @@ def _span(whole: str, asked: str, answered: str, turn: Sequence[Message]) -> tup
     is_asked = question not in asked[start:] or len(asked) - start <= _LONGEST_OPENING
     if is_asked and whole.startswith(answered):
         return start, len(answered)
-    content = content.rpartition(_END_OF_THOUGHT)[2].strip()
+    # A message with no content is a call of a tool, which the template writes.
+    content = (
+        (content or answered[_shared(asked, answered) :]).rpartition(_END_OF_THOUGHT)[2].strip()
+    )
     if not (is_asked and content) or (at := whole.find(content, start)) < 0:
         raise InputError(
             "the chat template rewrites earlier turns, so the answers cannot be found. Use one "

@@ -33,7 +33,7 @@ def columnar_records(path: Path, kind: str, layouts: Sequence[Layout]) -> Iterat
             batches = table.select(_wanted(table.column_names, layouts, shown(path))).to_batches()
         parts = (datasets.Dataset(pa.table(batch), fingerprint=kind) for batch in batches)
         for number, row in enumerate((row for part in parts for row in part), 1):
-            yield Record(f"{shown(path)}, row {number}", row)
+            yield Record(f"{shown(path)}, row {number}", _as_written(row))
 
 
 class NamedSet:
@@ -79,7 +79,19 @@ class NamedSet:
     def records(self, layouts: Sequence[Layout]) -> Iterator[Record]:
         rows = self._rows.select_columns(_wanted(self._rows.column_names, layouts, self.name))
         for number, row in enumerate(rows.with_format(None), 1):
-            yield Record(f"{self.name}, row {number}", row)
+            yield Record(f"{self.name}, row {number}", _as_written(row))
+
+
+def _as_written(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each object in a column every key that any has, as a null."""
+
+    def bare(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: bare(inner) for key, inner in value.items() if inner is not None}
+        is_nested = isinstance(value, list) and value and isinstance(value[0], dict | list)
+        return [*map(bare, value)] if is_nested else value
+
+    return {key: bare(value) for key, value in row.items()}
 
 
 def _wanted(names: Sequence[str], layouts: Sequence[Layout], where: object) -> list[str]:
@@ -98,7 +110,12 @@ def _explained(failure: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # Arrow, the Hub and each of the library's loaders have their own
-        raise InputError(f"{failure}: {cause_of(error):.300}.") from None
+        raise InputError(f"{failure}: {_short(cause_of(error))}.") from None
+
+
+def _short(cause: str) -> str:
+    """The library may list all of a configuration before it says what is wrong."""
+    return cause if len(cause) <= 300 else f"{cause[:100]} ... {cause[-180:]}"
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from piper.errors import InputError, suggest
 from piper.inputs.text import as_text, check_readable, shown
 from piper.training.data.kinds import DELIMITERS, opened
-from piper.training.data.records import COMPANIONS, Layout, Record
+from piper.training.data.records import COMPANIONS, Layout, Record, cell_value
 
 _LONGEST_CELL, _MOST_ARRAY_CHARACTERS = 2**28, 2**30
 _BEFORE_HEADER = re.compile(r"(sep=.)?\s*")  # Excel's
@@ -105,7 +105,8 @@ def csv_records(path: Path, layouts: Sequence[Layout]) -> Iterator[Record]:
             known = suggest(key, [name[:40] for name in names]) if names else ""
             raise InputError(
                 f"{shown(path)}, line {first}: the header {fault} '{key}'. Begin the file with the "
-                f"columns' names, and set text_key under [train]. {known}".rstrip()
+                "columns' names, and set text_key under [train]; or, if it is plain text, give it "
+                f"the suffix .text. {known}".rstrip()
             )
         columns |= {key: found for key in COMPANIONS if (found := _columns(names, key))}
         is_spaced = f"{delimiter} " in header
@@ -118,7 +119,7 @@ def csv_records(path: Path, layouts: Sequence[Layout]) -> Iterator[Record]:
                     raise csv.Error(f"it has {len(row)} cells, and the header {len(names)}")
                 if delimiter == "\t" and any(_swallows_rows(cell, len(names)) for cell in row):
                     raise csv.Error("a quote that opens a cell runs on over the next rows")
-                cells = {key: row[at] for key, (at, *_) in columns.items()}
+                cells = {key: cell_value(key, row[at]) for key, (at, *_) in columns.items()}
                 yield Record(f"{shown(path)}, line {first + rows.line_num}", cells)
         except csv.Error as error:
             raise InputError(

@@ -102,6 +102,8 @@ def _binary_kind(start: bytes, suffix: str) -> Kind | None:
 
 
 def _text_kind(path: Path, start: str, suffix: str) -> Kind:
+    if suffix == ".text":
+        return "text"
     lines = [line for line in start.split("\n") if line.strip()]
     if re.match(r"(?i)\s*<(!doctype html|html)", start) and suffix not in (".html", ".htm"):
         raise InputError(

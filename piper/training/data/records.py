@@ -3,6 +3,7 @@
 The keys and roles are those of transformers and TRL, and of ShareGPT's files.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,8 @@ Layout = tuple[str, ...]
 """The keys under which a row has its content."""
 Message = dict[str, Any]
 
-COMPANIONS = ("tools", "labels", "attention_mask", "completion_mask", "assistant_masks")
+MASKS = ("labels", "attention_mask", "completion_mask", "assistant_masks")
+COMPANIONS = ("tools", "system", *MASKS)
 ASSISTANT, IGNORED = "assistant", -100
 _TEXT, _IDS = "text", "input_ids"
 _USUAL = ((_IDS,), ("messages",), ("conversations",), ("conversation",), ("prompt", "completion"))
@@ -90,7 +92,7 @@ def _document(row: Any, layouts: Sequence[Layout]) -> Document:
     if key == _IDS:
         return _encoded(row)
     if isinstance(row[key], list) or layout in _USUAL:
-        return Conversation(_messages(row, key), tools=_tools(row))
+        return Conversation(_with_system(row, _messages(row, key)), tools=_tools(row))
     return _text(row[key], key)
 
 
@@ -113,6 +115,15 @@ def _list(row: Mapping[str, Any], key: str) -> list[Any]:
     return value
 
 
+def cell_value(key: str, cell: str) -> Any:
+    """A table's cell is text, unless it is a list of messages in JSON."""
+    if key != _TEXT and re.match(r"\s*\[\s*\{", cell):
+        with contextlib.suppress(ValueError, RecursionError):
+            if not (found := json.loads(cell))[0].keys().isdisjoint(("role", "from")):
+                return found
+    return cell
+
+
 def _tools(row: Mapping[str, Any]) -> list[Any] | None:
     return _list(row, "tools") if row.get("tools") else None
 
@@ -126,7 +137,15 @@ def _pair(row: Mapping[str, Any], prompt: str, completion: str) -> Conversation 
         )
         for key, role in ((prompt, "user"), (completion, ASSISTANT))
     )
+    asked = _with_system(row, asked)
     return Conversation([*asked, *answered], len(asked), _tools(row))
+
+
+def _with_system(row: Mapping[str, Any], messages: list[Message]) -> list[Message]:
+    """ShareGPT's files may have the system prompt beside the messages."""
+    if not row.get("system") or any(each["role"] == "system" for each in messages):
+        return messages
+    return [{"role": "system", "content": _text(row["system"], "system")}, *messages]
 
 
 def _messages(row: Mapping[str, Any], key: str) -> list[Message]:
@@ -156,7 +175,7 @@ def _messages(row: Mapping[str, Any], key: str) -> list[Message]:
 
 
 def _encoded(row: Mapping[str, Any]) -> Encoded:
-    lists = {key: _list(row, key) for key in (_IDS, *COMPANIONS[1:]) if row.get(key) is not None}
+    lists = {key: _list(row, key) for key in (_IDS, *MASKS) if row.get(key) is not None}
     tokens = lists.pop(_IDS, None)
     if tokens is None or not all(type(token) is int and 0 <= token < 2**32 for token in tokens):
         raise InputError(f"'{_IDS}' must be a list of tokens, which are whole numbers from 0 up.")

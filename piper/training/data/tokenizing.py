@@ -19,6 +19,7 @@ from piper.training.data.columnar import NamedSet, columnar_records
 from piper.training.data.documents import csv_records, json_records, text_pieces
 from piper.training.data.kinds import kind_of
 from piper.training.data.records import (
+    MASKS,
     Conversation,
     Document,
     Encoded,
@@ -34,7 +35,7 @@ from piper.training.data.tokens import Array, TokenFile, token_file
 
 Origin = Path | NamedSet
 
-_FORMAT_VERSION = 3
+_FORMAT_VERSION = 4
 # The tokens of files up to this size stay in memory, and are sent to the workers.
 _MOST_BYTES_IN_MEMORY = 2**22
 _BATCH_ROWS = 1024
@@ -104,8 +105,9 @@ def _first_document(origins: Sequence[Origin], layouts: Sequence[Layout]) -> Doc
         for record in records:
             document = document_of(record, layouts)
             used, *others = layouts_in(record.row, layouts)
+            is_masked = not record.row.keys().isdisjoint({*MASKS} - {"attention_mask"})
             if isinstance(document, str) and (
-                rivals := [keys for keys in others if keys != ("input_ids",)]
+                rivals := [keys for keys in others if keys != ("input_ids",) or is_masked]
             ):
                 key = rivals[0][0] if len(rivals[0]) == 1 else [*rivals[0]]
                 note(

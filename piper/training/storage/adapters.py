@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,7 @@ class Adapter:
         return json.dumps(settings, indent=2, sort_keys=True, default=sorted)
 
     def check_scaling(self, folder: Path) -> None:
+        """Also warns if the stored adapter names another base model."""
         try:
             stored = json.loads((folder / CONFIG_FILE).read_bytes())
         except (OSError, ValueError) as error:
@@ -50,6 +52,10 @@ class Adapter:
                     f"The adapter in {folder} has {key} = {stored.get(key)}, and this one {own}. "
                     "Make them equal."
                 )
+        theirs, own = stored.get("base_model_name_or_path"), self.config.base_model_name_or_path
+        if theirs and own and Path(theirs).name != Path(own).name:
+            message = f"The adapter in {folder} was trained on {theirs}, and is put on {own}."
+            warnings.warn(message, stacklevel=2)
 
     @contextlib.contextmanager
     def taken_out(self) -> Iterator[nn.Module]:
@@ -121,7 +127,8 @@ def adapter_of(module: nn.Module) -> Adapter | None:
     if config.is_prompt_learning:
         return None
     is_wrapped, entries = isinstance(root, peft.PeftModel), root.state_dict(keep_vars=True)
-    own = peft.get_peft_model_state_dict(root, entries, name, save_embedding_layers=False)
+    resized = is_wrapped and _is_resized(root.get_base_model())
+    own = peft.get_peft_model_state_dict(root, entries, name, save_embedding_layers=resized)
     keys = {_PREFIX * (not is_wrapped) + key: firsts.get(id(t), "") for key, t in own.items()}
     trained = {name for name, weight in module.named_parameters() if weight.requires_grad}
     if "" in keys.values() or not trained <= {*keys.values()}:
@@ -131,6 +138,14 @@ def adapter_of(module: nn.Module) -> Adapter | None:
 
 def holds_adapter(folder: Path) -> bool:
     return all((folder / name).is_file() for name in (CONFIG_FILE, ADAPTER_FILE))
+
+
+def _is_resized(model: Any) -> bool:
+    """Whether its vocabulary is not that of its files, so that the adapter must hold its own."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # it need not have any files
+        stored = type(model.config).from_pretrained(model.name_or_path, local_files_only=True)
+        return bool(model.name_or_path) and stored.vocab_size != model.config.vocab_size
+    return False
 
 
 def _firsts(module: nn.Module) -> dict[int, str]:

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,6 +32,7 @@ SHARD_BYTES = 2**31
 _METADATA = {"format": "pt", VERSION_KEY: "1"}
 _DRAFT_PREFIX = ".piper-export-"
 _WEIGHT_FILES = r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
+_SETTINGS_FILES = ("config.json", "generation_config.json")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -47,6 +49,12 @@ def export(
         raise InputError("The model has no adapter to merge, or trains other weights beside it.")
     if merge and weights.adapter:
         weights.adapter.check_merges()
+    if not weights.adapter and any("peft_config" in vars(m) for m in weights.module.modules()):
+        warnings.warn(
+            "The model trains weights beside those of one adapter, so all of it is written, in a "
+            "form that peft cannot open. List them in the adapter's modules_to_save.",
+            stacklevel=4,
+        )
     wanted = dtype if isinstance(dtype, torch.dtype) else None
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -98,6 +106,8 @@ def _publish(draft: Path, folder: Path) -> None:
             path.name == WEIGHTS_FILE and (draft / WEIGHTS_FILE).exists()
         ):
             path.unlink()
+    for name in _SETTINGS_FILES if is_adapter and has_own_model else ():
+        (folder / name).unlink(missing_ok=True)
     for path in paths:
         path.replace(folder / path.name)
     sync(folder)
