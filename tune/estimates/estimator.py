@@ -183,7 +183,10 @@ class Estimator:
         mirrored = _mirrored_seconds(cluster, strategy, probe) if len(stages.homes[0]) > 1 else 0.0
         rate = max(probe.reduce_seconds, mirrored) / probe.state_bytes
         timed = []
-        for home, ((f, b, bi, bw), state_bytes, _) in zip(stages.homes, costs, strict=True):
+        for at, (home, cost) in enumerate(zip(stages.homes, costs, strict=True)):
+            (*sending, bw), state_bytes, _ = cost
+            messages = ((at > 0) + (at < len(costs) - 1)) * hop_seconds
+            f, b, bi = (_beside_messages(each, messages, cluster, strategy) for each in sending)
             timed.append(Stage(home[0], f, b, bi, bw, hop_seconds, state_bytes * rate))
         room = tuple((usable - resting).tolist())
         workload = Workload(tuple(timed), count, room, strategy.in_flight or math.inf)
@@ -258,7 +261,10 @@ def _placement(mesh: Mesh, devices_per_node: int) -> tuple[int, bool]:
     """How many devices of a pipeline rank share a node, and whether the pipeline leaves it."""
     on_first_node = mesh.stages() < devices_per_node
     near = int(on_first_node[0].sum()) if mesh["pp"] > 1 else devices_per_node
-    return near, not on_first_node[-1, 0]
+    if far := not on_first_node[-1, 0]:
+        # Where the ranks do not fill nodes evenly, some have their devices on two.
+        near = near if near == devices_per_node else math.gcd(near, devices_per_node)
+    return near, far
 
 
 def _links(cluster: Cluster, strategy: Strategy, nbytes: int) -> tuple[float, int]:
@@ -275,6 +281,17 @@ def _links(cluster: Cluster, strategy: Strategy, nbytes: int) -> tuple[float, in
     uses = [Use(collectives=True, light=True), *messages]  # the first is for the step's totals
     held = sum(communicator_bytes(network.communicator, use, not far, far) for use in uses)
     return seconds.total_seconds, round(held)
+
+
+def _beside_messages(
+    cost: PassCost, seconds: float, cluster: Cluster, strategy: Strategy
+) -> PassCost:
+    """A pass whose messages take so many `seconds`. For about half of that they run beside matmuls,
+    and take SMs from them unless some are reserved."""
+    if strategy.reserved_sms or not seconds:
+        return cost
+    lost = 1 - 1 / cluster.profile.interference.matmul.value
+    return cost._replace(seconds=cost.seconds + lost * min(seconds / 2, cost.seconds))
 
 
 def _mirrored_seconds(cluster: Cluster, strategy: Strategy, probe: Probe) -> float:

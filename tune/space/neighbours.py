@@ -2,11 +2,14 @@
 
 from collections.abc import Container, Hashable, Iterator
 
+from piper.ir.instructions import COMPUTE_STREAM
 from piper.ir.mesh import DEGREES
 from tune.space.points import Point, Space, distinct, key_of
 
 # A layer's kernels depend on these, so a long step seldom pays and is slow to estimate.
 _SHORT_STEPS = (*DEGREES, "samples")
+# Reserved SMs cap each collective that has a stream of its own. They may pay only if these do not.
+_UNCAPPED = {"streams.reduce": COMPUTE_STREAM, "streams.gather": COMPUTE_STREAM, "streams.tp": None}
 
 
 def layout_of(point: Point) -> tuple[Hashable, ...]:
@@ -36,6 +39,8 @@ class Neighbours:
             yield (moved := space.nearest({**point, name: value}))
             if moved is None or name in DEGREES:
                 continue
+            if name == "reserved_sms" and value:
+                yield space.nearest({**moved, **_UNCAPPED})
             for later in point:
                 if later != name and not space.alternatives(point, later, 1):
                     for other in space.alternatives(moved, later, 3):
