@@ -25,7 +25,7 @@ from piper.errors import InputError
 from piper.training.storage import initial
 
 _MOST_PARAMETERS = 150_000_000
-_LAYERS = 4
+LAYERS = 4
 # Of one comparison in about 50,000, so that none fails by chance.
 _SIGNIFICANCE = 1e-8
 _COMPARED = 20_000
@@ -45,7 +45,7 @@ _UNSET = {
     "index_kv_heads": 2,
     "index_head_dim": 32,
 }
-_SETTINGS: dict[str, dict[str, Any]] = {
+SETTINGS: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"rope_theta": 1e4}, "d_model": 256},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
@@ -54,21 +54,22 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def _shrunk(config: Any, narrow: bool) -> None:
+def shrink(config: Any, narrow: bool) -> None:
+    """Cut the depth, the vocabulary and the experts, and if `narrow` the widths too."""
     names = {name: size for size, some in _SIZES.items() for name in some.split()}
     depth = getattr(config, "num_hidden_layers", None)
     for key, value in list(vars(config).items()):
         if isinstance(value, transformers.PreTrainedConfig):
-            _shrunk(value, narrow)
+            shrink(value, narrow)
         elif isinstance(value, list) and len(value) == depth:
-            vars(config)[key] = value[:_LAYERS]
+            vars(config)[key] = value[:LAYERS]
         elif value is None and key in _UNSET and narrow:
             vars(config)[key] = _UNSET[key]
         elif type(value) is int:
             most = names.get(key, value) if narrow else value
             most = 300 if "vocab" in key else most
             if key.endswith(("layers", "n_layer", "depth", "num_blocks")):
-                most = _LAYERS
+                most = LAYERS
             elif key.endswith(("intermediate_size", "ffn_hidden_size", "ffn_dim")):
                 most = 64
             elif key.endswith(("experts", "experts_per_tok")):
@@ -84,8 +85,8 @@ def small_model(kind: str) -> nn.Module | None:
     """On the meta device."""
     for narrow in (True, False):
         with contextlib.suppress(Exception), torch.device("meta"):
-            config = transformers.AutoConfig.for_model(kind, **_SETTINGS.get(kind, {}))
-            _shrunk(config, narrow)
+            config = transformers.AutoConfig.for_model(kind, **SETTINGS.get(kind, {}))
+            shrink(config, narrow)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
             if sum(p.numel() for p in model.parameters()) <= _MOST_PARAMETERS:
                 return model

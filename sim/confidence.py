@@ -71,16 +71,18 @@ def confidence(
     routed: bool,
     expert_load: float,
     exchanges_tokens: bool,
+    fallbacks: tuple[str, ...] = (),
 ) -> Confidence:
+    unfused = tuple(map(_fallback_text, fallbacks))
     if cluster.profile.device.kind == "cpu":
-        return Confidence(1 - _ON_CPUS, 1 + _ON_CPUS, "Piper's own runs on CPUs")
+        return Confidence(1 - _ON_CPUS, 1 + _ON_CPUS, "Piper's own runs on CPUs", unfused)
     known = shipped_constants().errors
     errors = known[kind := like_runs(known, framework, routed, cluster.profile)]
     own = not kind.startswith(ANY)
     family, _, models = kind.partition("'s ")
     runs = f"{errors.layouts} published runs of {models.replace('layouts', 'models')}"
     basis = f"the errors on {runs} under {family if own else 'several frameworks'}"
-    cautions = [*_cautions(cluster, errors, devices)]
+    cautions = [*unfused, *_cautions(cluster, errors, devices)]
     if routed and expert_load == 1 and not (framework and framework.options.expert_capacity):
         cautions.append(
             "Likely too fast: routing is taken as even, and real routing was 9 to 24% slower in "
@@ -99,6 +101,14 @@ def confidence(
     elif not own:
         cautions.append(f"Too few like runs of {framework.name} are known to give its own range.")
     return Confidence(errors.low, errors.high, basis, tuple(cautions))
+
+
+def _fallback_text(layer: str) -> str:
+    return (
+        f"{layer} is priced as transformers' slow fallback in plain PyTorch, which Piper runs, not "
+        "as the fused kernels for Mamba and linear attention. With those, a step takes less time "
+        "and memory, and another strategy may be best."
+    )
 
 
 def _cautions(cluster: Cluster, errors: Errors, devices: int) -> Iterator[str]:

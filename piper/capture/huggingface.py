@@ -1,21 +1,24 @@
 """What an unmodified Hugging Face model needs while it is captured."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from torch import Tensor, nn
+from torch import nn
 
-from piper import ops
-from piper.capture.annotate import enter_scope, leave_scope
-from piper.errors import InputError
+from piper.capture.hub.experts import IMPLEMENTATION, experts_forward, register_experts
+from piper.capture.hub.rope import rope_forward
+from piper.capture.hub.scans import associative_scan
 from piper.releases import check_transformers
 
-_EXPERTS = "piper"
 _FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "DeepseekV3")
 _STACKS = tuple(f"{family}ForCausalLM" for family in _FAMILIES)
+_RECURRENT = re.compile(
+    r".*(Mixer|MambaLayer|DeltaNet|(Delta|Lightning|RwkvSelf)Attention|Rglru|xLSTMLayer)"
+)
 _GATHERED = ("router_logits", "hidden_states", "attentions")
 
 
@@ -27,10 +30,7 @@ def pretrained_modules(model: nn.Module) -> list[Any]:
 
 def has_plain_stack(model: nn.Module) -> bool:
     """Whether it is one of transformers' own models that treat all of `model.layers` alike."""
-    if (
-        not type(model).__module__.startswith("transformers.")
-        or type(model).__name__ not in _STACKS
-    ):
+    if not _is_the_librarys(model) or type(model).__name__ not in _STACKS:
         return False
     config: Any = model.config
     gathers = any(getattr(config, f"output_{what}", False) for what in _GATHERED)
@@ -41,6 +41,13 @@ def is_causal_lm(model: nn.Module) -> bool:
     names = [kind.__name__ for kind in type(model).__mro__]
     causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
     return causal and model in pretrained_modules(model)
+
+
+def fallback_layers(model: nn.Module) -> tuple[str, ...]:
+    """The classes of its Mamba, linear attention and other recurrent layers. People run those as
+    fused kernels from other packages, and capture finds the library's fallback."""
+    names = {type(module).__name__ for module in model.modules() if _is_the_librarys(module)}
+    return tuple(sorted(filter(_RECURRENT.fullmatch, names)))
 
 
 @contextlib.contextmanager
@@ -71,14 +78,24 @@ def adapted(model: nn.Module) -> Iterator[None]:
             # What is recomputed is the strategy's business.
             if getattr(module, "gradient_checkpointing", False) and pretrained_modules(model):
                 replace(module, "gradient_checkpointing", False)
-            # Mamba's layers take this higher-order op only while they are traced.
-            if getattr(module, "use_associative_scan", False) and pretrained_modules(model):
-                replace(module, "use_associative_scan", False)
+            if hasattr(module, "use_associative_scan") and pretrained_modules(model):
+                replace(module, "use_associative_scan", True)
+                # Releases differ in whether they import it at the top or where they use it.
+                for source in (type(module).__module__, "torch._higher_order_ops.associative_scan"):
+                    replace(sys.modules[source], "associative_scan", associative_scan)
             if hasattr(module, "_apply_gate") and hasattr(module, "is_transposed"):
-                _register_experts(path, module)
+                register_experts(path, module)
                 replace(module, "piper_path", path)
-                replace(module.config, "_experts_implementation_internal", _EXPERTS)
+                replace(module.config, "_experts_implementation_internal", IMPLEMENTATION)
+            if _is_the_librarys(module) and (
+                forward := rope_forward(module) or experts_forward(path, module)
+            ):
+                replace(module, "forward", forward)
         yield
+
+
+def _is_the_librarys(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("transformers.")
 
 
 def _install_output_hooks(module: Any) -> None:
@@ -86,37 +103,3 @@ def _install_output_hooks(module: Any) -> None:
     capturing = sys.modules.get("transformers.utils.output_capturing")
     if capturing and module.base_model is module:
         capturing.maybe_install_capturing_hooks(module)
-
-
-def _register_experts(path: str, module: Any) -> None:
-    from transformers.integrations.moe import ExpertsInterface
-
-    if not hasattr(module, "down_proj"):
-        raise InputError(f"{path} keeps its experts' weights in a form that Piper does not know.")
-    ExpertsInterface.register(_EXPERTS, _experts)
-
-
-def _experts(
-    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    rows, counts, order = ops.dispatch(hidden_states, top_k_index, self.num_experts)
-    enter_scope("EP", self.piper_path)
-    enter_scope("TP", self.piper_path)
-    if getattr(self, "has_gate", True):
-        rows = self._apply_gate(_project(self, "gate_up_proj", rows, counts))
-    else:
-        rows = self.act_fn(_project(self, "up_proj", rows, counts))
-    rows = _project(self, "down_proj", rows, counts)
-    leave_scope()
-    leave_scope()
-    result: Tensor = ops.combine(rows, order, top_k_weights)
-    return result
-
-
-def _project(experts: Any, name: str, rows: Tensor, counts: Tensor) -> Tensor:
-    weight = getattr(experts, name)
-    result: Tensor = ops.grouped_mm(rows, weight if experts.is_transposed else weight.mT, counts)
-    if experts.has_bias:
-        bias = getattr(experts, f"{name}_bias")
-        result = result + bias.repeat_interleave(counts, dim=0, output_size=rows.shape[0])
-    return result

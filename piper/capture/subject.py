@@ -100,7 +100,8 @@ def capture_subject(
         model = captured()
     else:
         model = cache.remembered(_identity(module, form, dtype, cache_key), captured)
-    return _splittable(Subject(module, replace(model, precision=precision), form, loss_weight))
+    model = replace(model, precision=precision, fallbacks=huggingface.fallback_layers(module))
+    return _splittable(Subject(module, model, form, loss_weight))
 
 
 def _splittable(subject: Subject) -> Subject:

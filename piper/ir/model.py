@@ -54,7 +54,8 @@ class Model:
     model uses without registering them. `mixes_samples` says where one sample's result depends on
     another's, if anywhere: such a model cannot be split into microbatches. Samples go together in
     groups of `grain`, as pairs do in a preference loss. The optimizer orthogonalizes the updates of
-    the parameters in `muon`.
+    the parameters in `muon`. `fallbacks` names the kinds of layer that were captured as a library's
+    slow substitute for a fused kernel.
     """
 
     chunks: tuple[Chunk, ...]
@@ -69,6 +70,7 @@ class Model:
     grain: int = 1
     precision: Precision = field(default_factory=Precision)
     muon: frozenset[str] = frozenset()
+    fallbacks: tuple[str, ...] = ()
 
     def count(self, tag: str) -> int:
         """How many scopes bear `tag`."""

@@ -61,7 +61,7 @@ class Program:
     Device `i` of every plan works on the data of replica `i // (tp * cp)`, as tensor-parallel rank
     `i % tp` and context-parallel rank `i // tp % cp`. A replica has `microbatches` of `samples`
     samples each. `model_flops` is the work of one step without recomputation or duplication, and
-    `directives` what the plans came from.
+    `directives` what the plans came from. `fallbacks` are the model's.
     """
 
     plans: tuple[Plan, ...]
@@ -74,6 +74,7 @@ class Program:
     directives: tuple[dict[str, object], ...]
     cp: int = 1
     recipe: Recipe | None = None
+    fallbacks: tuple[str, ...] = ()
 
     @property
     def weight_dtype(self) -> torch.dtype:

@@ -74,7 +74,8 @@ def lower(
     channels = tuple(channel for channel in groups.channels.values() if channel in used)
     flops = _flops_per_grain(model) * global_batch // model.grain
     sizes = (replicas, tp, dag.microbatches, samples, flops)
-    return Program(plans, channels, *sizes, directives, degrees.cp, model.precision.recipe)
+    recipe = model.precision.recipe
+    return Program(plans, channels, *sizes, directives, degrees.cp, recipe, model.fallbacks)
 
 
 def _samples(model: Model, global_batch: int, replicas: int, microbatches: int) -> int:

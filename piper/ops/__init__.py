@@ -1,6 +1,6 @@
 """Device-neutral ops: each stays one node of a graph and picks its best kernel when it runs."""
 
-from piper.ops import accumulate, blocks, matmuls, narrow, parts
+from piper.ops import accumulate, blocks, matmuls, narrow, own_backward, parts
 from piper.ops.attention import attention, attention_backward, draw_seed
 from piper.ops.experts import balance_bias, combine, deferred_bias_updates, dispatch, grouped_mm
 from piper.ops.gated import gated
@@ -24,6 +24,7 @@ __all__ = [
     "grouped_mm",
     "matmuls",
     "narrow",
+    "own_backward",
     "parts",
     "rms_norm",
     "rotary",

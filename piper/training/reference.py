@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from piper.capture.backward.replay import Values, replay
 from piper.capture.batch import Batch, Inputs, weighed
 from piper.capture.huggingface import without_cache
 from piper.capture.subject import Subject
+from piper.ir.kernels.graph import Op
 from piper.ir.kernels.traits import overload
 from piper.ops import deferred_bias_updates
 
@@ -54,6 +56,13 @@ def _captured_loss(subject: Subject, module: nn.Module, inputs: Inputs, pieces: 
     """The mean over `pieces` microbatches, from running the captured ops one by one."""
     model, form, losses = subject.model, subject.form, []
     state = {**dict(module.named_parameters()), **dict(module.named_buffers()), **model.literals}
+
+    def call(op: Op, values: Values) -> object:
+        args, kwargs = op.arguments(values, "cpu", b=form.samples // pieces)
+        if op.name == "aten.view":  # the capture knows no strides
+            args = (args[0].contiguous(), *args[1:])
+        return overload(op.target)(*args, **kwargs)
+
     for part in form.split({name: inputs[name] for name in form.shapes}, pieces):
         given = {**state, **inputs, **part}
         named = {
@@ -62,17 +71,7 @@ def _captured_loss(subject: Subject, module: nn.Module, inputs: Inputs, pieces: 
             if name in given
         }
         for chunk in model.chunks:
-            values = dict(
-                zip(chunk.graph.inputs, map(named.__getitem__, chunk.inputs), strict=True)
-            )
-            for op in chunk.graph.ops:
-                args, kwargs = op.arguments(values, "cpu", b=form.samples // pieces)
-                if op.name == "aten.view":  # the capture knows no strides
-                    args = (args[0].contiguous(), *args[1:])
-                made = overload(op.target)(*args, **kwargs)
-                values.update(zip(op.outputs, made if op.many else [made], strict=True))  # type: ignore[arg-type]
-            named.update(
-                zip(chunk.outputs, map(values.__getitem__, chunk.graph.outputs), strict=True)
-            )
+            made = replay(chunk.graph, [named[name] for name in chunk.inputs], call)
+            named.update(zip(chunk.outputs, made, strict=True))
         losses.append(named[model.loss].sum())
     return torch.stack(losses).mean()

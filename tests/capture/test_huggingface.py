@@ -3,9 +3,12 @@
 import pytest
 import torch
 
-from piper import Strategy
+from piper import PiperError, Strategy
 from piper.capture.subject import capture_subject
-from tests.hub_models import LATENT, SHAPE, made
+from piper.compiler.compile import compile_subject
+from profiles import Cluster, load_profile
+from sim import simulate
+from tests.hub_models import LATENT, SHAPE, made, transformers
 from tests.oracle import assert_trains_like_one_process, tokens
 
 
@@ -119,7 +122,77 @@ def test_a_microbatch_of_padding_alone_and_the_models_own_checkpointing(workers)
 
 
 def test_jamba(workers):
-    layers = {"num_hidden_layers": 4, "attn_layer_period": 4, "attn_layer_offset": 2}
+    layers = {"attn_layer_period": 2, "attn_layer_offset": 1, "output_router_logits": True}
     model = made("jamba", **SHAPE | layers, num_experts=4, mamba_d_state=2)
     model.set_experts_implementation("eager")
-    trains(workers, model, [Strategy(pp=2, microbatches=2)], batches()[:1])
+    # An odd length, so that the scan has a token left over.
+    data = [{name: x[:, 1:] for name, x in batches(padded=True)[0].items()}]
+    strategy = Strategy(pp=2, dp=2, ep=2, microbatches=2)
+    subject, _ = trains(workers, model, [strategy], data, per_microbatch=True)
+    cluster = Cluster(load_profile("h100"), 4)
+    cautions = simulate(compile_subject(subject, strategy), cluster).confidence.cautions
+    assert cautions[0].startswith("JambaMambaMixer is priced as transformers' slow fallback")
+
+
+def test_mambas_scan_is_not_captured_token_by_token():
+    model = made("mamba", vocab_size=32, hidden_size=4, state_size=2, num_hidden_layers=1)
+    ids = torch.zeros(2, 512, dtype=torch.long)
+    chunks = capture_subject(model, {"input_ids": ids, "labels": ids}).model.chunks
+    assert sum(len(chunk.graph.ops) for chunk in chunks) < 512
+
+
+def with_experts(kind, **settings):
+    model = made(kind, **SHAPE | {"num_hidden_layers": 1}, head_dim=4, **settings)
+    model.set_experts_implementation("eager")
+    return model
+
+
+def test_gpt_oss_whose_experts_have_biases_and_interleaved_gates(workers):
+    model = with_experts("gpt_oss", num_local_experts=4, num_experts_per_tok=2)
+    strategies = [Strategy(tp=2, sequence_parallel=True), Strategy(dp=4, ep=2, etp=2)]
+    _, members = trains(workers, model, strategies, batches()[:1])
+    assert members["model.layers.0.mlp.experts.gate_up_proj_bias"].shape == (2, 24)
+    assert members["model.layers.0.mlp.experts.down_proj_bias"].shape == (2, 16)
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_llama_4_whose_gates_scale_the_experts_inputs(workers, top_k):
+    settings = {"num_local_experts": 4, "num_experts_per_tok": top_k, "attention_chunk_size": 4}
+    model = with_experts("llama4_text", **settings)
+    strategy = Strategy(tp=2, dp=2, ep=4, microbatches=2, sequence_parallel=True)
+    _, members = trains(workers, model, [strategy], batches()[:1])
+    assert members["model.layers.0.feed_forward.experts.down_proj"].shape == (1, 24, 16)
+
+
+def test_a_norm_after_each_expert_is_not_left_out(workers):
+    if "ergo" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no such experts")
+    from experiments.families.tiny import tiny_batch, tiny_model
+
+    trains(workers, tiny_model("ergo"), [Strategy(dp=2, ep=2)], [tiny_batch("ergo")])
+
+
+def test_experts_with_a_part_that_piper_does_not_know_are_refused():
+    model = with_experts("mixtral", num_local_experts=4)
+    model.model.layers[0].mlp.experts.has_novelty = True
+    with pytest.raises(PiperError, match=r"layers\.0\.mlp\.experts has experts with has_novelty"):
+        capture_subject(model, batches()[0])
+
+
+LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [3.0, 7.0]}
+SCALED = {
+    "phi3": {"rope_parameters": LONG, "original_max_position_embeddings": 10},
+    "llama": {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10.0}},
+}
+
+
+@pytest.mark.parametrize("kind", SCALED)
+def test_rotary_frequencies_that_follow_the_length(workers, kind):
+    """The second batch passes the original length in one sample, which decides for all."""
+    longest = {"max_position_embeddings": 40 if kind == "phi3" else 10}
+    model = made(kind, **SHAPE | {"num_hidden_layers": 1}, **SCALED[kind], **longest)
+    short, long = (b | {"position_ids": torch.arange(8).repeat(8, 1)} for b in batches())
+    long["position_ids"][5] += 3
+    trains(workers, model, [Strategy(dp=2, microbatches=2)], [short, long])
+    ids, labels = tokens(0, length=12)
+    trains(workers, model, [Strategy(cp=2, microbatches=2)], [{"input_ids": ids, "labels": labels}])

@@ -21,7 +21,8 @@ from tests.oracle import sgd, subject_of, tokens
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        return x.clone()
+        ctx.mark_dirty(x)
+        return x.mul_(2)
 
     @staticmethod
     def backward(ctx, grad):
@@ -53,7 +54,7 @@ REFUSED = {
     "autocast": autocast,
     "hook": hooked,
     "random": lambda self, layer, x, first: layer(x) * random.random(),
-    "autograd.Function": lambda self, layer, x, first: Doubled.apply(layer(x)),
+    "changes its input in place": lambda self, layer, x, first: Doubled.apply(layer(x)),
     "mixes the samples": lambda self, layer, x, first: layer(x - x.mean(0)),
     "mixes the samples of": lambda self, layer, x, first: layer((x @ x.T).softmax(1) @ x),
     "mixes the samples of a": lambda self, layer, x, first: layer(x.softmax(0)),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from piper.capture.backward.narrow import NARROW_MM, narrow_mm
+from piper.capture.backward.replay import Values, replay
 from piper.capture.recorder import VIEW, Recorder
 from piper.errors import InputError
 from piper.ir.kernels.graph import CONTEXT_RANK, RANK, Graph, Op, Spec, Sym, ancestors
@@ -45,7 +46,7 @@ def differentiate(
         tensors = _inputs(graph, wanted)
         inputs = tuple(map(recorder.add, tensors))
         with recorder:
-            results = recorder.replay(graph, tensors)
+            results = replay(graph, tensors, recorder.call)
             results = [t.clone() if recorder.root_of(t) in borrowed else t for t in results]
         seeds = [
             torch.empty(result.shape, dtype=result.dtype, device="meta") if give else None
@@ -68,7 +69,7 @@ def with_gradients(graph: Graph, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         for tensor in tensors:
             recorder.add(tensor)
         with recorder:
-            return tuple(result.requires_grad for result in recorder.replay(graph, tensors))
+            return tuple(result.requires_grad for result in replay(graph, tensors, recorder.call))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -125,18 +126,15 @@ class _JointRecorder(Recorder):
             return result
         return super().record(func, args, kwargs)
 
-    def replay(self, graph: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        values = dict(zip(graph.inputs, inputs, strict=True))
-        for op in graph.ops:
-            # Inputs may be laid out otherwise than when they were captured.
-            target = "aten.reshape.default" if op.target == VIEW else op.target
-            func = narrow_mm if target == NARROW_MM else overload(target)
-            args, kwargs = op.arguments(values, "meta", **_SYMBOLS)
-            result = func(*args, **kwargs)
-            values.update(zip(op.outputs, result if op.many else [result], strict=True))  # type: ignore[arg-type]
-            if op.seed is not None:
-                self._carry_seed(op)
-        return [values[value] for value in graph.outputs]
+    def call(self, op: Op, values: Values) -> Any:
+        # Inputs may be laid out otherwise than when they were captured.
+        target = "aten.reshape.default" if op.target == VIEW else op.target
+        func = narrow_mm if target == NARROW_MM else overload(target)
+        args, kwargs = op.arguments(values, "meta", **_SYMBOLS)
+        result = func(*args, **kwargs)
+        if op.seed is not None:
+            self._carry_seed(op)
+        return result
 
     def _carry_seed(self, op: Op) -> None:
         if self.ops[-1].target != op.target:

@@ -14,6 +14,7 @@ import torch
 
 from piper.capture.splitting.rows import Call, MixesError, RowOrder, Rows, batch_dims, rows_per_unit
 from piper.capture.splitting.rules import rows_of
+from piper.ir.kernels.functions import OWN_BACKWARD, Function, backward_ops, is_linear
 from piper.ir.kernels.graph import Graph, Op, Ref, Spec, Sym, leaves
 from piper.ir.kernels.traits import overload
 from piper.ir.mesh import divisors
@@ -151,8 +152,12 @@ class _Follower:
         self.values, self.sums, self.alters = values, set[int](), False
         self.routers: set[Hashable] = set()
         self._graph, self._grain, self._weighed = graph, grain, weighed
+        self._backward = {value for op in backward_ops(graph) for value in op.results}
 
     def follow(self, op: Op) -> None:
+        if op.name == OWN_BACKWARD:
+            self._follow_function(op)
+            return
         reads = [] if op.traits.reads == "shape" else op.reads
         if op.traits.samples == "by_expert":  # its counts are those of the microbatch's own rows
             reads = [v for v in reads if self.values[v].kind not in ("total", *_STATISTICS)]
@@ -170,6 +175,36 @@ class _Follower:
             else:
                 flow = self._pooled(call, value, operands, joined, spans)
             self.alters |= spans and flow.kind in ("rows", "fixed")
+            self.values[value] = flow
+            if value in self._backward:
+                self._follow_gradient(op, value, bool(rows), spans)
+
+    def _follow_gradient(self, op: Op, value: int, reads_rows: bool, spans: bool) -> None:
+        """In a function's backward half, a plain sum over samples is a microbatch's term of a
+        weight's gradient, and must stay as it is. No other figure of the batch may be taken."""
+        flow = replace(self.values[value], learnt=True, gradient=True)
+        if flow.kind != "rows" and (spans or (reads_rows and value not in self.sums)):
+            flow = replace(flow, kind="mixed")
+        self.sums.discard(value)
+        self.values[value] = flow
+
+    def _follow_function(self, op: Op) -> None:
+        """A sample's rows get their whole gradient at once, so any backward half may work on them.
+        A weight gets a term from each microbatch, which only a linear one can take in turn."""
+        function = Function.of(op)
+        results, _, inputs, gradients = ([self.values[v] for v in part] for part in function)
+        kinds, pairs = {flow.kind for flow in results}, set()
+        for given, gradient in zip(inputs, gradients, strict=True):
+            orders = {flow.rows.order for flow in (given, gradient) if flow.rows} - {None}
+            pairs.add((given.kind, gradient.kind if len(orders) <= 1 else "mixed"))
+        allowed = {("rows", "rows")} if kinds == {"rows"} else set()
+        if kinds in ({"rows"}, {"fixed"}) and is_linear(self._graph, function):
+            allowed.add(("fixed", "sum" if kinds == {"rows"} else "fixed"))
+        for value, flow in zip(op.results, results, strict=True):
+            flow = replace(flow, learnt=True, gradient=True)
+            if flow.kind != "mixed" and not pairs <= allowed:
+                fault = "the backward of a torch.autograd.Function in {} needs the whole batch"
+                flow = replace(flow, kind="mixed", fault=fault)
             self.values[value] = flow
 
     def _joined(self, op: Op, operands: Sequence[Flow], value: int) -> Flow:

@@ -17,10 +17,12 @@ from piper.capture.patterns import recognised
 from piper.capture.recorder import Recorder
 from piper.capture.tracing import substitutes
 from piper.capture.tracing.cutting import example, is_number
+from piper.capture.tracing.functions import TracedFunction
 from piper.capture.tracing.tidying import call, changes_in_place
 from piper.errors import InputError, cause_of
 from piper.ir.kernels.graph import Graph, Op, Spec, Sym, ancestors
 
+_SWITCHES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 _SAMPLES = sympy.Symbol("b", integer=True, positive=True)
 
 
@@ -84,13 +86,13 @@ def lower(
 
 
 def _run(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
-    args, kwargs = fx.node.map_arg(
-        (node.args, node.kwargs), lambda n: example(n) if is_number(n) else values[n]
-    )
+    args, kwargs = _arguments(node, values)
     try:
         if node.meta["frozen"] and getattr(changes_in_place(node), "requires_grad", False):
             raise InputError("under no_grad, it changes a tensor that has a gradient")
-        if node.target is F.multi_head_attention_forward:
+        if isinstance(node.target, TracedFunction):
+            result = node.target.apply(args, _run_half)
+        elif node.target is F.multi_head_attention_forward:
             with substitutes.inside_functional(_learns(node.kwargs.get("attn_mask"))):
                 result = call(node, node.target, args, kwargs)
         else:
@@ -102,6 +104,21 @@ def _run(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
     if node.meta["frozen"] or "_get_data_attr" in str(node.target):
         return tree_map_only(torch.Tensor, torch.Tensor.detach, result)
     return result
+
+
+def _run_half(graph: fx.Graph, arguments: Sequence[Any]) -> Any:
+    values = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
+    for node in graph.nodes:
+        switches = getattr(node.target, "__name__", "") in _SWITCHES
+        if node.op not in ("placeholder", "output") and not is_number(node) and not switches:
+            values[node] = _run(node, values)
+    return _arguments(graph.output_node(), values)[0][0]
+
+
+def _arguments(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+    return fx.node.map_arg(
+        (node.args, node.kwargs), lambda n: example(n) if is_number(n) else values[n]
+    )
 
 
 def _target(node: fx.Node) -> Any:

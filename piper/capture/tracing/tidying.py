@@ -7,8 +7,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from piper.capture.failures import place_of
+from piper.capture.failures import check_types, place_of
 from piper.capture.tracing.cutting import example
+from piper.capture.tracing.functions import TracedFunction
 from piper.errors import InputError
 
 
@@ -17,7 +18,45 @@ def tidy(module: fx.GraphModule) -> None:
         for node in nodes:
             _inline_checkpoint(module, node)
     for node in module.graph.nodes:
+        # torch 2.11 turns a gradient hook into such a function.
+        is_hook = "register_hook" in (node.meta.get("stack_trace") or "")
+        if str(node.target) == "autograd_function_apply" and not is_hook:
+            _take_halves(module, node)
         _refuse_unsupported(node)
+
+
+def _take_halves(module: fx.GraphModule, node: fx.Node) -> None:
+    """Give the node of a `torch.autograd.Function` a target that holds both its graphs."""
+    arguments: Any = node.args
+    halves = [half.meta.get("body") or getattr(module, half.target) for half in arguments[:2]]
+    if node.kwargs.get("dirty_idx"):
+        raise InputError(
+            f"The model's torch.autograd.Function changes its input in place ({place_of(node)}). "
+            "Let it return a new tensor, without mark_dirty."
+        )
+    for half in halves:
+        check_types(half.graph)
+        tidy(half)
+        for inner in half.graph.nodes:
+            inner.meta["frozen"] = False
+    made, _ = halves[0].graph.output_node().args[0]
+    results = fx.node.map_arg(made if isinstance(made, tuple | list) else (made,), example)
+    fixed: Any = node.kwargs["non_differentiable_idx"]
+    inputs = fx.node.map_arg(arguments[2:], example)
+    node.target = TracedFunction(
+        halves[0].graph,
+        halves[1].graph,
+        tuple(at for at, x in enumerate(inputs) if getattr(x, "requires_grad", False)),
+        tuple(at for at, x in enumerate(results) if _is_real(x) and at not in fixed),
+    )
+    node.args, node.kwargs = arguments[2:], {}
+    for half in arguments[:2]:
+        if not half.users:
+            module.graph.erase_node(half)
+
+
+def _is_real(value: Any) -> bool:
+    return torch.is_tensor(value) and (value.is_floating_point() or value.is_complex())
 
 
 def _inline_checkpoint(module: fx.GraphModule, node: fx.Node) -> None:
@@ -43,15 +82,13 @@ def _inline_checkpoint(module: fx.GraphModule, node: fx.Node) -> None:
 def _refuse_unsupported(node: fx.Node) -> None:
     target = str(node.target)
     if "autograd_function_apply" in target.lower() or "AutogradFunctionApply" in target:
-        # torch 2.11 turns a hook into such a function.
-        what = "a gradient hook or a torch.autograd.Function with its own backward"
-        fix = "Write it with PyTorch's ops, using detach() to shape the gradient."
+        what, fix = "a gradient hook", "Write it as a torch.autograd.Function."
     elif isinstance(node.target, torch._ops.HigherOrderOperator):
         what, fix = f"the higher-order op {target}", "Write it with plain tensor ops."
     elif "_vmap_increment_nesting" in target or "_grad_increment_nesting" in target:
         what, fix = "a transform such as torch.vmap", "Write it with plain tensor ops."
     elif target == "register_hook" or "register_hook" in getattr(node.target, "__name__", ""):
-        what, fix = "a gradient hook", "Remove it: workers do not run the model's Python."
+        what, fix = "a gradient hook", "Write it as a torch.autograd.Function."
     elif node.op != "output" and _depends_on_data(example(node)):
         what = "a size or number that depends on a tensor's values"
         fix = "Keep shapes fixed, for example by masking with torch.where."

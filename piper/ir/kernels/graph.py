@@ -139,7 +139,7 @@ class Op:
         if self.name == "aten.native_layer_norm":
             return list(range(dims - len(self.args[1]), dims))
         if self.name == "aten.constant_pad_nd":
-            return list(range(dims - len(self.args[1]) // 2, dims))
+            return sorted({dims - 1 - at // 2 for at, pad in enumerate(self.args[1]) if pad != 0})
         if self.name.startswith("piper."):
             return [dims - 1]
         if self.name == "aten.diagonal":

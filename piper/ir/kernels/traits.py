@@ -23,7 +23,7 @@ FlopRule = Literal[
 # The rules of `piper/lowering/sharding/rules.py`. An op with `none` needs its operands whole.
 ShardingRule = Literal[
     "none", "new", "pointwise", "rearrange", "along", "stack", "matmul", "attention", "embedding",
-    "token_scores", "dispatch", "combine",
+    "token_scores", "dispatch", "combine", "select", "arriving_gradient", "own_backward",
 ]  # fmt: skip
 # The rules of `piper/capture/splitting/rules.py`. No batch is split across an `unknown` op.
 SampleRule = Literal[
@@ -77,9 +77,10 @@ _TWICE = (0, 2)
 _ATEN = {
     "mm addmm": Traits("matmul", "matmul", costly=True, dense=True),
     "bmm": Traits("matmul", "matmul", batched=True, dense=True),
-    "baddbmm": Traits("matmul", batched=True),
+    "baddbmm": Traits("matmul", "matmul", batched=True),
     "convolution convolution_backward": Traits("convolution", costly=True),
     "embedding": Traits(sharding="embedding", reads="picked_rows"),
+    "index_select": Traits(sharding="select"),
     "view expand": Traits(sharding="rearrange", keeps_order=True),
     "t transpose permute": Traits(sharding="rearrange"),
     "alias": Traits(sharding="pointwise", keeps_order=True),
@@ -90,7 +91,7 @@ _ATEN = {
     "stack": Traits(sharding="stack"),
     "constant_pad_nd": Traits("memory_bound", "along", _TWICE, "elementwise"),
     "slice_backward": Traits(launches=_TWICE, fusion="elementwise"),
-    "index_add scatter_add select_backward slice_scatter": Traits(launches=_TWICE),
+    "index_add select_backward slice_scatter": Traits(launches=_TWICE),
     "_to_copy clone gelu native_dropout": Traits(sharding="pointwise", fusion="elementwise"),
     "detach silu softplus copy fill where": Traits(sharding="pointwise"),
     "masked_fill": Traits(sharding="pointwise", launches=_TWICE),
@@ -111,7 +112,7 @@ _ATEN = {
     "_safe_softmax select unbind sort": Traits(sharding="along"),
     "max argmax": Traits(sharding="along"),
     "topk": Traits(sharding="along", launches=_TWICE),
-    "scatter": Traits(sharding="along", launches=_TWICE),
+    "scatter scatter_add": Traits(sharding="along", launches=_TWICE),
     "logsumexp": Traits(sharding="along", launches=(0, 9)),
     "cumsum roll flip": Traits(sharding="along"),
     "binary_cross_entropy binary_cross_entropy_backward": Traits(takes_probabilities=True),
@@ -158,6 +159,8 @@ _PIPER = {
     "balance_bias": Traits(launches=(0, 6)),
     "draw_seed": Traits(launches=(0, 0)),
     "literal": Traits(fusion="opaque"),
+    "arriving_gradient": Traits(sharding="arriving_gradient", launches=(0, 0)),
+    "own_backward": Traits(sharding="own_backward", launches=(0, 0)),
     "take_part": Traits(),
     "put_part": Traits(launches=_TWICE),
 }
@@ -198,7 +201,7 @@ _SAMPLES: dict[SampleRule, str] = {
     "each": """*_like expand t transpose permute stack alias detach _to_copy clone copy fill where
         masked_fill gelu silu softplus *elu* hard* mish softshrink log_sigmoid_forward threshold
         rsub floor_divide complex polar _conj native_dropout bernoulli normal uniform exponential
-        poisson diag_embed gated""",
+        poisson diag_embed view_as_complex view_as_real gated arriving_gradient""",
     "leading": """convolution native_group_norm *pool?d* *_pad?d *upsample* grid_sampler_?d im2col
         col2im pixel_*shuffle channel_shuffle _trilinear token_scores multinomial""",
     "lookup": "isin bucketize searchsorted",

@@ -12,7 +12,10 @@ import functools
 from dataclasses import replace
 from typing import Any
 
+from piper.capture.backward.replay import DIVIDED_BACKWARD
+from piper.errors import InputError
 from piper.ir.bucket import Cut
+from piper.ir.kernels.functions import OWN_BACKWARD, backward_ops
 from piper.ir.kernels.graph import CONTEXT_RANK, Graph, Op, Ref, Spec, ancestors
 from piper.lowering.sharding.divider import Divider, Held, Layout, swapped
 from piper.lowering.sharding.rules import RULES
@@ -57,8 +60,11 @@ def _divided(
     layouts = dict(zip(graph.inputs, given, strict=True))
     d = Divider(graph, layouts, ranks, routes_locally=routes_locally, rank=CONTEXT_RANK)
     whole: dict[int, int] = {}
+    backward = {value for op in backward_ops(graph) for value in op.results}
     for op in graph.ops:
         while not _ran(d, op):
+            if op.name == OWN_BACKWARD or not backward.isdisjoint(op.results):
+                raise InputError(DIVIDED_BACKWARD)
             stuck = [value for value in op.reads if d.layouts[value] is not Held.WHOLE][-1]
             if stuck not in whole:
                 whole[stuck] = _made_whole(d, stuck)
@@ -78,6 +84,8 @@ def _ran(d: Divider, op: Op) -> bool:
     rule, layouts = op.traits.sharding, [d.layouts[value] for value in op.reads]
     if (rule == "embedding" and _lookup(d, op)) or (rule == "attention" and _attention(d, op)):
         return True
+    if rule == "own_backward":
+        return RULES[rule](d, op)
     if rule == "new" or all(layout is Held.WHOLE for layout in layouts):
         return d.emit(op, Held.WHOLE)
     # Counts of routed rows are added up once, and not again for each value that follows from them.

@@ -9,12 +9,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from piper.capture.recorder import VIEW
+from piper.errors import InputError
 from piper.ir.bucket import Cut
+from piper.ir.kernels.functions import Function, is_linear
 from piper.ir.kernels.graph import RANK, Graph, Op, Ref, Spec
 from piper.ir.kernels.traits import ShardingRule
 from piper.lowering.sharding.divider import Divider, Held, StuckError, moved_dim, swapped
 
 _EXPAND = "aten.expand.default"
+_ALSO_ON_WHOLE = ("matmul", "embedding", "own_backward")
 
 
 def propagate(d: Divider) -> Graph:
@@ -22,7 +25,7 @@ def propagate(d: Divider) -> Graph:
     for op in d.graph.ops:
         rule = op.traits.sharding
         divided = [value for value in op.reads if d.layouts[value] is not Held.WHOLE]
-        starts = rule in ("matmul", "embedding") or (rule == "attention" and d.cuts_heads)
+        starts = rule in _ALSO_ON_WHOLE or (rule == "attention" and d.cuts_heads)
         if rule == "new" or not (divided or starts):
             d.emit(op, Held.WHOLE)
         elif rule == "none" or not RULES[rule](d, op):
@@ -51,8 +54,10 @@ def _linear(d: Divider, op: Op) -> bool:
     if op.name == "aten.native_dropout":
         return d.emit(op, Held.SUM, Held.WHOLE)
     if op.name == "aten.add" and len(layouts) == 2:
-        # A bias may join the sum. A residual may not, or the sum would never be taken.
-        small = [v for v in op.reads if d.layouts[v] is Held.WHOLE and len(d.shape(v)) <= 1]
+        # A bias may join the sum. A residual may only inside a divided region, which ends in an
+        # all-reduce. Elsewhere the sum would never be taken.
+        whole = [v for v in op.reads if d.layouts[v] is Held.WHOLE]
+        small = [v for v in whole if d.cuts_heads or len(d.shape(v)) <= 1]
         local = swapped(op, {value: d.as_sum(value) for value in small})
         return (
             local is not None
@@ -66,6 +71,14 @@ def _linear(d: Divider, op: Op) -> bool:
     )
     copies = op.name in ("aten.clone", "aten.alias", "aten.detach", "aten._to_copy", "aten.neg")
     return (scales or copies) and layouts.count(Held.SUM) == 1 and d.emit(op, Held.SUM)
+
+
+def _select(d: Divider, op: Op) -> bool:
+    table, index = op.reads
+    cut = d.layouts[table]
+    if not isinstance(cut, Cut) or d.layouts[index] is not Held.WHOLE:
+        return False
+    return cut.dim not in op.worked_dims(len(d.shape(table))) and d.emit(op, cut)
 
 
 def _rearranged(d: Divider, op: Op) -> bool:
@@ -113,6 +126,13 @@ def _split_blocks(d: Divider, op: Op, cut: Cut) -> bool:
         if start < stop and not start % block and not stop % block:
             args = (op.args[0], cut.dim, start // d.ranks, stop // d.ranks)  # type: ignore[assignment]
             return d.emit(replace(op, args=args, kwargs=()), Cut(cut.dim, (stop - start) // block))
+    elif op.name == "aten.slice":
+        # Interleaved parts, such as gpt-oss's gate and up, are taken from each rank's own columns.
+        step, size = op.argument("step"), block * cut.outer
+        start, stop, _ = slice(op.argument("start"), op.argument("end")).indices(size)
+        if start < step and stop == size and not block // d.ranks % step:
+            local = replace(op, args=(op.args[0], cut.dim, start, size // d.ranks, step), kwargs=())
+            return d.emit(local, cut)
     return False
 
 
@@ -226,6 +246,39 @@ def _combine(d: Divider, op: Op) -> bool:
     return (rows, order, gates) == (Held.SUM, Held.WHOLE, Held.WHOLE) and d.emit(op, Held.SUM)
 
 
+def _arriving_gradient(d: Divider, op: Op) -> bool:
+    """A part gets its own gradient, and each term of a sum gets the sum's."""
+    held = d.layouts[op.reads[0]]
+    return d.emit(op, held) if isinstance(held, Cut) else held is Held.SUM and d.emit(op, Held.WHOLE)
+
+
+def _own_backward(d: Divider, op: Op) -> bool:
+    """Each input must get its gradient as the ranks hold it: that of a whole input as a sum."""
+    function = Function.of(op)
+    layouts = [d.layouts[value] for value in function.results]
+    if Held.WHOLE in layouts:
+        if any(d.layouts[value] is not Held.WHOLE for value in op.reads):
+            return False
+        if not is_linear(d.graph, function):
+            raise InputError(
+                "The backward of the model's torch.autograd.Function is not linear in its "
+                "gradient, of which each device would have only a term. Set tp = 1 and cp = 1, "
+                "or apply the function where the tensor is divided, as inside an MLP."
+            )
+        return d.emit(op, Held.WHOLE)
+    gradients: list[int | None] = []
+    for given, gradient in zip(function.inputs, function.gradients, strict=True):
+        held, found = d.layouts[given], d.layouts[gradient]
+        if isinstance(held, Cut):
+            gradients.append(d.as_cut(gradient, held))
+        elif held is found is Held.WHOLE:
+            gradients.append(d.as_sum(gradient))
+        else:
+            gradients.append(gradient if {held, found} == {Held.WHOLE, Held.SUM} else None)
+    refs = tuple(Ref(value) for value in gradients if value is not None)
+    return None not in gradients and d.emit(replace(op, args=(*op.args[:3], refs)), *layouts)
+
+
 RULES: dict[ShardingRule, Callable[[Divider, Op], bool]] = {
     "pointwise": _pointwise,
     "rearrange": _rearranged,
@@ -237,4 +290,7 @@ RULES: dict[ShardingRule, Callable[[Divider, Op], bool]] = {
     "token_scores": _token_scores,
     "dispatch": _dispatch,
     "combine": _combine,
+    "select": _select,
+    "arriving_gradient": _arriving_gradient,
+    "own_backward": _own_backward,
 }

@@ -5,6 +5,7 @@ import heapq
 from dataclasses import dataclass
 
 from piper.ir.bucket import Cut
+from piper.ir.kernels.functions import OWN_BACKWARD, Function
 from piper.ir.kernels.graph import Graph, Op, ancestors
 from piper.lowering.sharding.divider import Divider, Held, Layout, StuckError, moved_dim
 from piper.lowering.sharding.rules import propagate
@@ -109,12 +110,25 @@ class _Search:
         return Divided(local, inputs, outputs)
 
     def _weight_behind(self, value: int, dim: int) -> tuple[int, int] | None:
-        """The still unsharded weight that `value` is a view or cast of, and its dimension `dim`."""
-        while value in self._makers and self._makers[value].name in TRANSPARENT:
+        """The still unsharded weight that `value` is a view or cast of, or has rows of, and its
+        dimension `dim`."""
+        while value in self._makers:
             op, dims = self._makers[value], len(self._graph.specs[value].shape)
+            picks = op.name == "aten.index_select" and dim not in op.worked_dims(dims)
+            # An autograd.Function detaches its input, and may give a rounded copy of it.
+            if op.name == OWN_BACKWARD and self._is_like_its_input(op):
+                value = Function.of(op).inputs[0]
+                continue
+            if op.name not in (*TRANSPARENT, "aten.detach") and not picks:
+                break
             dim = next(d for d in range(dims) if moved_dim(op, d, dims) == dim)
             value = op.reads[0]
         return (value, dim) if value in self._free and self._layouts[value] is Held.WHOLE else None
+
+    def _is_like_its_input(self, op: Op) -> bool:
+        function, specs = Function.of(op), self._graph.specs
+        shapes = {specs[value].shape for value in (*function.inputs, *op.results)}
+        return len(function.inputs) == len(shapes) == 1
 
     def _claim(self, value: int, cut: Cut) -> None:
         found = self._weight_behind(value, cut.dim)

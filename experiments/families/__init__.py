@@ -1,0 +1,1 @@
+"""Which language models of transformers train exactly, under which kinds of parallelism."""

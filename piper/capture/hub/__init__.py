@@ -1,0 +1,1 @@
+"""Forms of transformers' modules that give the library's results and can be captured."""
