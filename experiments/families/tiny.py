@@ -49,6 +49,14 @@ _INDEXER = {
     "indexer_budget": 4,
     "indexer_compress_ratio": 2,
 }
+# Released models have layers that the default configuration lacks.
+_GEMMA_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
+_NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 64, "split_ngram_parts": 2, "eos_token_id": 3}
 _ZAMBA = {"attention_hidden_size": 128, "attention_head_dim": 32}
 _OWN: dict[str, dict[str, Any]] = {
     "bailing_hybrid": {"n_group": 2},
@@ -68,8 +76,21 @@ _OWN: dict[str, dict[str, Any]] = {
         "index_layers": [1],
         "kv_source_layers": [0, 1, 2, 1],
     },
-    "qwen4_exp": _INDEXER,
-    "qwen4_exp_text": _INDEXER,
+    "qwen4_exp": _INDEXER | _NGRAMS,
+    "qwen4_exp_text": _INDEXER | _NGRAMS,
+    "qwen4_moe": _NGRAMS,
+    "qwen4_moe_text": _NGRAMS,
+    "gemma4": _GEMMA_EXPERTS,
+    "gemma4_text": _GEMMA_EXPERTS,
+    "granitemoe_swa": {"shared_intermediate_size": 64},
+    "granitemoeshared": {"shared_intermediate_size": 64},
+    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "indexed_attention"] * 2,
+        "index_block_size": 2,
+        "index_topk_blocks": 2,
+    },
     "dbrx": {"attn_config.clip_qkv": 8.0},
     "git": {"vision_config.image_size": 16},
     "granitemoehybrid": _MAMBA2 | {"layer_types": ["linear_attention", "full_attention"] * 2},
