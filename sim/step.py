@@ -91,7 +91,13 @@ def simulate(
         host_memory=host,
         framework=framework,
         confidence=confidence(
-            cluster, framework, program.devices, routed, expert_load, exchanges_tokens, program.fallbacks
+            cluster,
+            framework,
+            program.devices,
+            routed,
+            expert_load,
+            exchanges_tokens,
+            program.fallbacks,
         ),
     )
 

@@ -36,7 +36,9 @@ def counts(outcomes: Outcomes) -> Iterator[str]:
 
 
 def _sections(outcomes: Outcomes) -> Iterator[str]:
-    tried = {kind: each for kind, each in outcomes.items() if each["PP"]["verdict"] not in _LEFT_OUT}
+    tried = {
+        kind: each for kind, each in outcomes.items() if each["PP"]["verdict"] not in _LEFT_OUT
+    }
     yield (
         f"transformers {transformers.__version__} lists {len(outcomes)} causal language models. "
         f"These are the {len(tried)} that are decoder-only and can be built small, with torch "

@@ -60,7 +60,7 @@ def try_family(kind: str, workers: Callable[[], Pool]) -> dict[str, Outcome]:
         outcomes = dict.fromkeys(STRATEGIES, _failed(error))
     else:
         outcomes = {name: _tried(subject, batch, name, workers) for name in STRATEGIES}
-    if not has_experts(model):
+    if outcomes["EP"]["verdict"] == "refused" and not has_experts(model):
         outcomes["EP"] = Outcome(verdict="no experts", reason="")
     return outcomes
 

@@ -135,7 +135,7 @@ DIVIDED = {
 
 @pytest.mark.parametrize("name", DIVIDED)
 def test_under_tensor_and_context_parallelism(workers, name):
-    subject = capture_subject(Language(DIVIDED[name], lambda x: Rounded.apply(x)), tokens(0))
+    subject = capture_subject(Language(DIVIDED[name], Rounded.apply), tokens(0))
     for strategy in (Strategy(tp=2, microbatches=2), Strategy(tp=2, cp=2, sequence_parallel=True)):
         program = assert_trains_like_one_process(workers, subject, strategy, [tokens(0)])
         shapes = {m.name: m.shape for b in program.plans[0].buckets for m in b.members}
@@ -148,8 +148,8 @@ Delayed = function(torch.clone, lambda g, x: g.roll(1, 1))
 @pytest.mark.parametrize(
     ("outside", "strategy", "message"),
     [
-        (lambda x: Clipped.apply(x), Strategy(tp=2), "not linear in its gradient"),
-        (lambda x: Delayed.apply(x), Strategy(cp=2), "the tokens of other devices"),
+        (Clipped.apply, Strategy(tp=2), "not linear in its gradient"),
+        (Delayed.apply, Strategy(cp=2), "the tokens of other devices"),
     ],
 )
 def test_a_backward_that_needs_what_other_ranks_have_is_refused(outside, strategy, message):

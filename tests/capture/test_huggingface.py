@@ -164,12 +164,33 @@ def test_llama_4_whose_gates_scale_the_experts_inputs(workers, top_k):
     assert members["model.layers.0.feed_forward.experts.down_proj"].shape == (1, 24, 16)
 
 
+def test_dbrx_whose_experts_lie_in_one_matrix(workers):
+    attention = {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4}
+    experts = {"ffn_hidden_size": 6, "moe_num_experts": 4, "moe_top_k": 2, "moe_jitter_eps": None}
+    shape = {"d_model": 16, "n_heads": 4, "n_layers": 1, "vocab_size": 32}
+    model = made("dbrx", **shape, attn_config=attention, ffn_config=experts)
+    for strategy in (Strategy(tp=2), Strategy(dp=2, ep=2)):
+        subject, members = trains(workers, model, [strategy], batches()[:1])
+        assert members["transformer.blocks.0.ffn.experts.mlp.w1"].shape == (12, 16)
+    with pytest.raises(PiperError, match=r"all experts lie in one matrix\. Change etp"):
+        compile_subject(subject, Strategy(dp=4, ep=2, etp=2))
+
+
 def test_a_norm_after_each_expert_is_not_left_out(workers):
     if "ergo" not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers has no such experts")
     from experiments.families.tiny import tiny_batch, tiny_model
 
     trains(workers, tiny_model("ergo"), [Strategy(dp=2, ep=2)], [tiny_batch("ergo")])
+
+
+def test_bitnet_whose_norms_span_all_heads_and_the_whole_mlp(workers):
+    model = made("bitnet", **SHAPE | {"num_hidden_layers": 1})
+    split = Strategy(tp=2, cp=2, sequence_parallel=True, recompute="full")
+    _, members = trains(workers, model, [split, Strategy(tp=2, microbatches=2)], batches()[:1])
+    assert members["model.layers.0.mlp.up_proj.weight"].shape == (12, 16)
+    assert members["model.layers.0.mlp.down_proj.weight"].shape == (8, 24)
+    assert members["model.layers.0.self_attn.q_proj.weight"].shape == (8, 16)
 
 
 def test_experts_with_a_part_that_piper_does_not_know_are_refused():

@@ -63,7 +63,9 @@ class Problem:
     def confidence(self, strategy: Strategy) -> Confidence:
         routed, spread = bool(self.model.count("EP")), bool(strategy.ep > 1 or strategy.directives)
         load = self.expert_load
-        return confidence(self.cluster, self.framework, self.devices, routed, load, spread, self.model.fallbacks)
+        return confidence(
+            self.cluster, self.framework, self.devices, routed, load, spread, self.model.fallbacks
+        )
 
     @property
     def model(self) -> Model:

@@ -1,8 +1,7 @@
 """transformers' mixtures of experts, routed through Piper's ops."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch

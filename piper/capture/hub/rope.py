@@ -70,7 +70,9 @@ def _frequencies(module: Any, layer_type: str | None, kind: str) -> Callable[...
 def _longrope(module: Any, layer_type: str | None, kind: str) -> Picker:
     """One set of frequencies up to the original length, and another beyond it."""
     settings = module.config.rope_parameters
-    original = (settings[layer_type] if layer_type else settings)["original_max_position_embeddings"]
+    original = (settings[layer_type] if layer_type else settings)[
+        "original_max_position_embeddings"
+    ]
     long, _ = _frequencies(module, layer_type, kind)(seq_len=original + 1)
 
     def pick(length: Tensor) -> Tensor:

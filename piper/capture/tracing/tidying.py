@@ -43,7 +43,7 @@ def _take_halves(module: fx.GraphModule, node: fx.Node) -> None:
     results = fx.node.map_arg(made if isinstance(made, tuple | list) else (made,), example)
     fixed: Any = node.kwargs["non_differentiable_idx"]
     inputs = fx.node.map_arg(arguments[2:], example)
-    node.target = TracedFunction(
+    node.target = TracedFunction(  # type: ignore[assignment]
         halves[0].graph,
         halves[1].graph,
         tuple(at for at, x in enumerate(inputs) if getattr(x, "requires_grad", False)),

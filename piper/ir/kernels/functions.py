@@ -75,7 +75,9 @@ def is_linear(graph: Graph, function: Function) -> bool:
             rounds = dict(op.kwargs).get("rounding_mode")
             return count == 1 and op.reads[0] in reached and not rounds
         is_plain = op.traits.linear and op.name != "aten.nan_to_num"
-        return op.name in (ARRIVING, *_ZEROS) or (is_plain and all(is_term(Ref(v)) for v in op.reads))
+        return op.name in (ARRIVING, *_ZEROS) or (
+            is_plain and all(is_term(Ref(v)) for v in op.reads)
+        )
 
     return all(map(keeps_linear, ops)) and {*function.gradients} <= reached | zeros
 

@@ -31,7 +31,7 @@ from piper.lowering.groups import Axis
 from piper.lowering.pen import Pen
 from piper.lowering.sharding.divider import Divider, Held, StuckError, moved_dim
 from piper.lowering.sharding.rules import propagate
-from piper.lowering.sharding.weight_cuts import TRANSPARENT, Divided, divide
+from piper.lowering.sharding.weight_cuts import TRANSPARENT, Divided, divide, stacked_matrices
 from piper.lowering.steps import GraphRun, Part, Script
 
 _ROWS = Sym("n")
@@ -159,10 +159,13 @@ def _divided(experts: ExpertGraph, ranks: int) -> ExpertGraph:
     if isinstance(found, Divided):
         arguments = leaves(tuple(op.args for op in found.graph.ops))
         draws = any(op.seed is not None for op in found.graph.ops)
-        if {*found.outputs} == {Held.SUM} and not draws and RANK not in arguments:
-            cuts = {at: cut for at, cut in enumerate(found.inputs) if isinstance(cut, Cut)}
+        cuts = {at: cut for at, cut in enumerate(found.inputs) if isinstance(cut, Cut)}
+        if any(cut.dim == 0 for cut in cuts.values()):
+            found = "the weights of all experts lie in one matrix"
+        elif {*found.outputs} == {Held.SUM} and not draws and RANK not in arguments:
             return replace(experts, graph=found.graph, cuts=cuts)
-        found = "it is not a plain MLP without dropout"
+        else:
+            found = "it is not a plain MLP without dropout"
     raise InputError(f"an expert cannot be divided among {ranks} devices: {found}. Change etp.")
 
 
@@ -221,7 +224,7 @@ def _is_per_expert(graph: Graph, weight: int, experts: int) -> bool:
     repeats = {op.results[0] for op in graph.ops if op.name == "aten.repeat_interleave"}
     for op in graph.ops:
         if not shown.isdisjoint(op.reads):
-            if (
+            if stacked_matrices(graph, op) == experts or (
                 op.name in TRANSPARENT
                 and moved_dim(op, 0, len(graph.specs[op.reads[0]].shape)) == 0
             ):
@@ -257,8 +260,22 @@ def _local(experts: ExpertGraph, own: int, ranks: int) -> Graph:
         return Sym(f"{size // total}*n") if size != total else _ROWS
 
     specs = {v: Spec(map_leaves(routed, s.shape), s.dtype) for v, s in graph.specs.items()}
-    for value in (graph.inputs[at] for at in (*experts.weights, experts.counts)):
-        specs[value] = Spec((own, *specs[value].shape[1:]), specs[value].dtype)
+    number = specs[graph.inputs[experts.counts]].numel()
+    by_expert = {graph.inputs[at] for at in (*experts.weights, experts.counts)}
+    stacks: set[int] = set()
+    for op in graph.ops:
+        shows = op.name in TRANSPARENT or stacked_matrices(graph, op)
+        if shows and op.reads[0] in by_expert:
+            by_expert.update(op.results)
+            stacks.update(op.results if op.target == VIEW else ())
+    for value in by_expert:
+        first, *rest = specs[value].sizes()
+        specs[value] = Spec((first // number * own, *rest), specs[value].dtype)
+
+    def local(op: Op) -> Op:
+        if not stacks.isdisjoint(op.results):
+            return replace(op, args=(op.args[0], specs[op.results[0]].shape))
+        return replace(op.mapped(routed), seed_by=_APART)
 
     def new(spec: Spec) -> int:
         specs[value := max(specs) + 1] = spec
@@ -286,7 +303,7 @@ def _local(experts: ExpertGraph, own: int, ranks: int) -> Graph:
     for at in experts.rows:
         inputs[at] = new(specs[graph.inputs[at]])
         permute(inputs[at], graph.inputs[at], order, inverse)
-    ops.extend(replace(op.mapped(routed), seed_by=_APART) for op in graph.ops)
+    ops.extend(map(local, graph.ops))
     outputs = tuple(new(specs[value]) for value in graph.outputs)
     for value, output in zip(graph.outputs, outputs, strict=True):
         permute(value, output, inverse, order)

@@ -249,7 +249,9 @@ def _combine(d: Divider, op: Op) -> bool:
 def _arriving_gradient(d: Divider, op: Op) -> bool:
     """A part gets its own gradient, and each term of a sum gets the sum's."""
     held = d.layouts[op.reads[0]]
-    return d.emit(op, held) if isinstance(held, Cut) else held is Held.SUM and d.emit(op, Held.WHOLE)
+    return (
+        d.emit(op, held) if isinstance(held, Cut) else held is Held.SUM and d.emit(op, Held.WHOLE)
+    )
 
 
 def _own_backward(d: Divider, op: Op) -> bool:

@@ -12,11 +12,15 @@ from piper.errors import InputError
 from piper.ir.bucket import Cut
 from piper.ir.dag import Sharding
 from piper.ir.instructions import CollectiveKind
+from piper.ir.kernels.functions import OWN_BACKWARD
 from piper.ir.kernels.graph import Graph, Op, Ref, Spec, ancestors, subgraph
 from piper.lowering.groups import Axis
 from piper.lowering.sharding.divider import Held, Layout, blocks_of, local_spec, swap_graph
 from piper.lowering.sharding.weight_cuts import Divided, divide
 from piper.lowering.steps import Exchange, GraphRun, KeepWholeError, Part, Script
+
+# The last two are how a model spells a norm that no pattern knows.
+_NORMS = ("piper.rms_norm", "aten.native_layer_norm", "aten.sum", "aten.mean")
 
 
 class TensorParallel:
@@ -44,16 +48,40 @@ class TensorParallel:
 
     def add(self, region: int, run: GraphRun, continues: bool) -> None:
         """`continues` says that the next chunk belongs to the same `TP` scope."""
-        for piece in self._pieces(run):
-            divided = self._divided(piece, continues)
-            names = []
-            for name, layout in zip(piece.inputs, divided.inputs, strict=True):
-                if name in self._parameters:
-                    self._settle(name, layout)
-                names.append(self.converted(region, piece, name, layout))
-            self._add(region, replace(piece, graph=divided.graph, inputs=tuple(names)))
-            self.layouts.update(zip(piece.outputs, divided.outputs, strict=True))
-            self._scopes.update(dict.fromkeys(piece.outputs, piece.node.tags.get("TP")))
+        halves = _halves(run.graph, self._routes_locally and self.sharding.sequence_parallel)
+        for piece in self._pieces(run, halves) if halves else [run]:
+            try:
+                divided = self._divided(piece, continues)
+            except (InputError, KeepWholeError):
+                if not self._add_around_norm(region, piece, continues):
+                    raise
+            else:
+                self._add_divided(region, piece, divided)
+
+    def _add_around_norm(self, region: int, run: GraphRun, continues: bool) -> bool:
+        """A norm over all heads or all of an MLP's width, as in BitNet, needs them gathered. So
+        what comes before it is divided as one region, and the rest as another."""
+        halves = _around_norm(run.graph) if run.node.tensor_shardings else None
+        if halves is None:
+            return False
+        first, second = self._pieces(run, halves)
+        try:
+            self.add(region, first, continues=True)
+            self._scopes.update(dict.fromkeys(first.outputs))
+            self._add_divided(region, second, self._divided(second, continues))
+        except InputError:
+            return False
+        return True
+
+    def _add_divided(self, region: int, run: GraphRun, divided: Divided) -> None:
+        names = []
+        for name, layout in zip(run.inputs, divided.inputs, strict=True):
+            if name in self._parameters:
+                self._settle(name, layout)
+            names.append(self.converted(region, run, name, layout))
+        self._add(region, replace(run, graph=divided.graph, inputs=tuple(names)))
+        self.layouts.update(zip(run.outputs, divided.outputs, strict=True))
+        self._scopes.update(dict.fromkeys(run.outputs, run.node.tags.get("TP")))
 
     def _settle(self, name: str, layout: Layout) -> None:
         if name not in self.layouts:
@@ -188,12 +216,8 @@ class TensorParallel:
             return exchange("reduce_scatter", by_rank, local_spec(spec, layout, ranks))
         return exchange("all_reduce", name, spec)
 
-    def _pieces(self, run: GraphRun) -> list[GraphRun]:
-        """Cut a run in two where it needs a collective inside: a loss over a sharded vocabulary, or
-        a balance loss when each rank routes its own tokens."""
-        halves = _halves(run.graph, self._routes_locally and self.sharding.sequence_parallel)
-        if halves is None:
-            return [run]
+    def _pieces(self, run: GraphRun, halves: tuple[Graph, Graph]) -> list[GraphRun]:
+        """Cut a run in two where it needs a collective inside."""
         first, second = halves
         names = dict(zip(run.graph.inputs, run.inputs, strict=True))
         flowing = {value for value, name in names.items() if name in self._script.differentiable}
@@ -214,7 +238,8 @@ class TensorParallel:
 
 @functools.lru_cache(maxsize=256)
 def _halves(graph: Graph, routes_locally: bool) -> tuple[Graph, Graph] | None:
-    """Each half returns its share of the outputs, and the first then what the second needs."""
+    """For a loss over a sharded vocabulary, or a balance loss when each rank routes its own
+    tokens."""
     scores = [value for op in graph.ops if op.name == "piper.token_scores" for value in op.results]
     counted = {op.results[1] for op in graph.ops if op.name == "piper.dispatch"}
     if scores:
@@ -228,12 +253,30 @@ def _halves(graph: Graph, routes_locally: bool) -> tuple[Graph, Graph] | None:
                 counted.update(op.results)
     else:
         return None
+    before, after = _cut_after(graph, first)
+    # Only sums over tokens may be left for after the counts are added up.
+    has_tokens = any(len(graph.specs[value].shape) > 1 for value in after.inputs)
+    return None if not scores and (not after.outputs or has_tokens) else (before, after)
+
+
+@functools.lru_cache(maxsize=256)
+def _around_norm(graph: Graph) -> tuple[Graph, Graph] | None:
+    """Cut before the last norm, and before the casts and squares that lead up to it."""
+    norms = [op for op in graph.ops if op.name in _NORMS]
+    if not norms or _has(graph, OWN_BACKWARD):
+        return None
+    first = ancestors(graph.ops, norms[-1].reads[:1])
+    while first and first[-1].traits.elementwise and len(first[-1].reads) == 1:
+        first.pop()
+    before, after = _cut_after(graph, first)
+    return (before, after) if _weight_matmuls(before) else None
+
+
+def _cut_after(graph: Graph, first: list[Op]) -> tuple[Graph, Graph]:
+    """Each half returns its share of the outputs, and the first then what the second needs."""
     made = {value for op in first for value in op.results}
     late = [value for value in graph.outputs if value not in made]
     second = subgraph(ancestors(graph.ops, late, made), late, graph.specs)
-    # Only sums over tokens may be left for after the counts are added up.
-    if not scores and (not late or any(len(graph.specs[v].shape) > 1 for v in second.inputs)):
-        return None
     early = [value for value in graph.outputs if value in made]
     between = [value for value in second.inputs if value in made and value not in early]
     return subgraph(first, [*early, *between], graph.specs), second

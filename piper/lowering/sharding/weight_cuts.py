@@ -4,6 +4,7 @@ import functools
 import heapq
 from dataclasses import dataclass
 
+from piper.capture.recorder import VIEW
 from piper.ir.bucket import Cut
 from piper.ir.kernels.functions import OWN_BACKWARD, Function
 from piper.ir.kernels.graph import Graph, Op, ancestors
@@ -55,6 +56,15 @@ def divide(
                     seen.add(following)
                     heapq.heappush(queue, (search.whole_size(following), sum(following), following))
     return reason
+
+
+def stacked_matrices(graph: Graph, op: Op) -> int:
+    """If `op` views a matrix as a stack of smaller ones, as for DBRX's experts, their number."""
+    if op.target != VIEW:
+        return 0
+    before, after = (graph.specs[value].shape for value in (op.reads[0], op.results[0]))
+    stacks = len(before) == 2 and after[2:] == before[1:]
+    return graph.specs[op.results[0]].sizes()[0] if stacks else 0
 
 
 def _unpacks(op: Op) -> bool:
@@ -109,21 +119,25 @@ class _Search:
             raise StuckError(None, left_cut)
         return Divided(local, inputs, outputs)
 
-    def _weight_behind(self, value: int, dim: int) -> tuple[int, int] | None:
+    def _weight_behind(self, value: int, cut: Cut) -> tuple[int, Cut] | None:
         """The still unsharded weight that `value` is a view or cast of, or has rows of, and its
-        dimension `dim`."""
+        cut that gives `value` this one."""
+        dim, outer = cut.dim, cut.outer
         while value in self._makers:
             op, dims = self._makers[value], len(self._graph.specs[value].shape)
             picks = op.name == "aten.index_select" and dim not in op.worked_dims(dims)
             # An autograd.Function detaches its input, and may give a rounded copy of it.
             if op.name == OWN_BACKWARD and self._is_like_its_input(op):
                 value = Function.of(op).inputs[0]
-                continue
-            if op.name not in (*TRANSPARENT, "aten.detach") and not picks:
+            elif dim and (matrices := stacked_matrices(self._graph, op)):
+                value, dim, outer = op.reads[0], dim - 1, outer * (matrices if dim == 1 else 1)
+            elif op.name in (*TRANSPARENT, "aten.detach") or picks:
+                dim = next(d for d in range(dims) if moved_dim(op, d, dims) == dim)
+                value = op.reads[0]
+            else:
                 break
-            dim = next(d for d in range(dims) if moved_dim(op, d, dims) == dim)
-            value = op.reads[0]
-        return (value, dim) if value in self._free and self._layouts[value] is Held.WHOLE else None
+        is_open = value in self._free and self._layouts[value] is Held.WHOLE
+        return (value, Cut(dim, outer)) if is_open else None
 
     def _is_like_its_input(self, op: Op) -> bool:
         function, specs = Function.of(op), self._graph.specs
@@ -131,13 +145,13 @@ class _Search:
         return len(function.inputs) == len(shapes) == 1
 
     def _claim(self, value: int, cut: Cut) -> None:
-        found = self._weight_behind(value, cut.dim)
+        found = self._weight_behind(value, cut)
         if found and _BLOCKS[self._choices[self._free[found[0]]]]:
-            self._layouts[found[0]] = Cut(found[1], cut.outer)
+            self._layouts[found[0]] = found[1]
             raise _RestartError
 
     def _open(self, value: int, dim: int) -> None:
-        found = self._weight_behind(value, dim)
+        found = self._weight_behind(value, Cut(dim))
         blocks = found and _BLOCKS[self._choices[self._free[found[0]]]]
         if found and blocks:
             self._opened.add(found[0])
