@@ -23,12 +23,14 @@ _Group = tuple[str, int, int]
 
 @dataclass
 class Imported:
-    """The new profile, every timed operation with its nodes, and the curves that moved."""
+    """The new profile, every timed operation with its nodes, and the curves that moved. Beside
+    those operations, the `untimed` ones have no table."""
 
     profile: Profile
     transfers: list[TimedTransfer] = field(default_factory=list)
     fits: list[Fit] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    untimed: list[Operation] = field(default_factory=list)
 
 
 def merge(base: Profile, files: Sequence[Findings]) -> Imported:
@@ -44,10 +46,7 @@ def merge(base: Profile, files: Sequence[Findings]) -> Imported:
         result.notes += [f"{file.name}: {note}" for note in dict.fromkeys(file.notes)]
     _add_tables(result, groups)
     timed = {table.op for table in result.profile.tables.collectives}
-    if groups and (lacking := [op for op in get_args(Operation) if op not in timed]):
-        result.notes.append(
-            f"no file times {', '.join(lacking)}: those keep the speed of profile '{base.name}'"
-        )
+    result.untimed = [op for op in get_args(Operation) if groups and op not in timed]
     for kind in get_args(CurveKind):
         sources = [file for file in files if any(p.curve(base) == kind for p in file.kernels)]
         if kernels := [p for file in sources for p in file.kernels if p.curve(base) == kind]:

@@ -72,12 +72,11 @@ def test_a_data_functions_masks_and_positions_reach_the_model(workers, llama, na
 
 @pytest.mark.filterwarnings("ignore:The data's 'source'")
 def test_positions_that_a_model_cannot_take_are_refused_if_they_matter(llama):
-    shape = {"model__seq_len": 8, "model__layers": 1}
-    job = with_data("tiny", "position_ids", [*range(8)], **shape)
+    job = with_data("net.py:build", "position_ids", [*range(8)])
     subject = job.subject(real_weights=False)
     assert next(job.batches(subject)).keys() == {"input_ids", "labels"}
     with pytest.raises(InputError, match="position_ids matters"):
-        with_data("tiny", "position_ids", PACKED, **shape).batches(subject)
+        with_data("net.py:build", "position_ids", PACKED).batches(subject)
 
 
 def test_a_functions_model_brings_its_tokenizer(llama):

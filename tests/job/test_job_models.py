@@ -134,8 +134,8 @@ def test_a_fault_in_the_users_code(code, args, cause):
 @pytest.mark.parametrize(
     ("key", "value", "advice"),
     [
-        ("train__epochs", 3, "counted in steps"),
-        ("model__lora_rank", 8, "no keys for LoRA"),
+        ("train__epochs", 3, "no effect without data"),
+        ("model__lora_rank", 8, r"write \[model.lora\]"),
         ("train__gradient_accumulation_steps", 4, r"microbatches, under \[strategy\]"),
         ("train__learning_rate", 0.1, r"lr, under \[train\]"),
         ("model__num_hidden_layers", 2, "calls it layers"),

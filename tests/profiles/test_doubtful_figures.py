@@ -57,6 +57,7 @@ def runs(*factors):
 
 def test_runs_that_disagree_are_not_averaged():
     assert runs(1, 1.1).notes == []
+    assert runs(1).untimed == ["all_gather", "reduce_scatter", "all_to_all", "p2p"]
     with pytest.raises(InputError, match=r"run\.log: runs of all_reduce on 16 ranks disagree"):
         runs(1, 150)
     outlier = runs(1, 1, 150)

@@ -34,6 +34,8 @@ def import_files(
     result = merge(base, files)
     for remark in result.notes:
         note(f"note: {remark}.")
+    if result.untimed:
+        note(f"note: {', '.join(result.untimed)} were not timed, and keep {base_name}'s speed.")
     if out is not None:
         save_profile(result.profile.model_copy(update={"name": out.stem}), out)
     rows = {"base": base_name, **_rows(result), "written": str(out or "nothing; give --out FILE")}
