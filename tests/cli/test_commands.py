@@ -221,4 +221,4 @@ def test_a_flag_that_a_directive_file_overrules_is_refused():
 
 def test_another_trainers_flag_is_explained():
     refused = invoke(run.app, TINY, "--num-train-epochs 3")
-    assert refused.exit_code == 2 and "epochs, under [train]" in refused.stderr
+    assert refused.exit_code == 2 and "is epochs" in refused.stderr

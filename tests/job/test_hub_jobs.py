@@ -30,6 +30,17 @@ def build():
     model = transformers.AutoModelForCausalLM.from_pretrained("llama")
     return model.train(), {"input_ids": ids, "labels": ids}
 """
+WITHOUT_POSITIONS = """
+import torch
+
+class Net(torch.nn.Embedding):
+    def forward(self, input_ids, labels):
+        return torch.nn.functional.cross_entropy(super().forward(input_ids).mT, labels)
+
+def build():
+    ids = torch.zeros(4, 8, dtype=torch.long)
+    return Net(32, 32), {"input_ids": ids, "labels": ids}
+"""
 PACKED, LEFT_PADDED = [0, 1, 2, 0, 1, 2, 3, 4], [0, 0, 0, 1, 1, 1, 1, 1]
 
 
@@ -72,11 +83,12 @@ def test_a_data_functions_masks_and_positions_reach_the_model(workers, llama, na
 
 @pytest.mark.filterwarnings("ignore:The data's 'source'")
 def test_positions_that_a_model_cannot_take_are_refused_if_they_matter(llama):
-    job = with_data("net.py:build", "position_ids", [*range(8)])
+    Path("plain.py").write_text(WITHOUT_POSITIONS)
+    job = with_data("plain.py:build", "position_ids", [*range(8)])
     subject = job.subject(real_weights=False)
     assert next(job.batches(subject)).keys() == {"input_ids", "labels"}
     with pytest.raises(InputError, match="position_ids matters"):
-        with_data("net.py:build", "position_ids", PACKED).batches(subject)
+        with_data("plain.py:build", "position_ids", PACKED).batches(subject)
 
 
 def test_a_functions_model_brings_its_tokenizer(llama):
