@@ -13,7 +13,7 @@ from piper.errors import InputError
 from piper.training.training import Training
 from tests.capture.random_losses import drawn, padded_batch
 
-LOSSES, PARTS = int(os.environ.get("PIPER_LOSSES", "80")), 4
+LOSSES, PARTS = int(os.environ.get("PIPER_LOSSES", "200")), 4
 STRATEGIES = [
     Strategy(microbatches=4),
     Strategy(dp=2),
