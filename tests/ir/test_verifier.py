@@ -21,7 +21,7 @@ from profiles import Cluster, load_profile
 from sim import simulate
 from tests.oracle import MOE, assert_trains_like_one_process, subject_of, tokens
 
-PROGRAMS = int(os.environ.get("PIPER_PROGRAMS", "500"))
+PROGRAMS = int(os.environ.get("PIPER_PROGRAMS", "1000"))
 EXCHANGES = get_args(ContextExchange)
 SHAPE = MOE | {"tied_embeddings": True, "dense_layers": 2, "bias_update_rate": 0.05}
 

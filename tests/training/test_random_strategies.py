@@ -13,7 +13,7 @@ from piper.ir.choices import RemadeOps
 from piper.schedules.families import FAMILIES, stage_count
 from tests.oracle import MOE, assert_trains_like_one_process, subject_of, tokens
 
-DRAWS = int(os.environ.get("PIPER_DRAWS", "20"))
+DRAWS = int(os.environ.get("PIPER_DRAWS", "30"))
 # Capture is the slow part, so each model serves several strategies.
 DRAWS_PER_MODEL = 5
 
