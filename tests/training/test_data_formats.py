@@ -240,6 +240,9 @@ def test_messages_in_any_cell_and_a_system_prompt_beside_them(model):
     assert read(model, data=table([pair], ",", "utf-8", "\n")) == expected
     chat = table([{"system": "S.", "chat": turns}], ";", "utf-8", "\n")
     assert read(model, data=chat, text_key="chat") == expected
+    both = {"system": "T.", "messages": [{"role": "system", "content": "S."}, *turns]}
+    with pytest.raises(InputError, match="line 1: it has a 'system' prompt, and another"):
+        read(model, data=json_lines([both]))
 
 
 def test_a_suffix_says_that_what_looks_like_a_table_is_text():

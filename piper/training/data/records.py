@@ -143,8 +143,11 @@ def _pair(row: Mapping[str, Any], prompt: str, completion: str) -> Conversation 
 
 def _with_system(row: Mapping[str, Any], messages: list[Message]) -> list[Message]:
     """ShareGPT's files may have the system prompt beside the messages."""
-    if not row.get("system") or any(each["role"] == "system" for each in messages):
+    own = [each["content"] for each in messages if each["role"] == "system"]
+    if not row.get("system") or row["system"] in own:
         return messages
+    if own:
+        raise InputError("it has a 'system' prompt, and another among its messages. Keep one.")
     return [{"role": "system", "content": _text(row["system"], "system")}, *messages]
 
 
