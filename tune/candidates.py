@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from piper.errors import several
 from piper.schedules.strategy import Strategy
 from sim import Prediction
 
@@ -195,3 +196,13 @@ def frontier(candidates: Iterable[Candidate]) -> tuple[Candidate, ...]:
         if not front or peak < (1 - _SAVING) * front[-1].predicted.peak_memory_bytes:
             front.append(candidate)
     return tuple(front)
+
+
+def described(strategy: Strategy, global_batch: int) -> str:
+    """The strategy, with the size of a microbatch after their number."""
+    if strategy.directives:
+        return str(strategy)
+    count = f"microbatches={strategy.microbatches}"
+    size = several(global_batch // (strategy.dp * strategy.microbatches), "sample")
+    terms = [f"{term} (of {size})" if term == count else term for term in strategy.terms()]
+    return " ".join(terms + [f"(a microbatch of {size})"] * (strategy.microbatches == 1))

@@ -189,7 +189,7 @@ def _other_size(
     try:
         result = searched(replace(setting, job=job, problem=problem), budget, seed, storage)
     except InputError as error:
-        return Size(devices, None, str(error))
+        return Size(devices, None, str(error).removeprefix(f"{job.places.of('')}: "))
     if folder:
         outputs.prepare(job, folder / f"{devices}-devices")
         result = with_launch(job, result, folder / f"{devices}-devices")

@@ -7,7 +7,6 @@ from typing import Any
 
 import optuna
 
-from piper.errors import several
 from piper.frameworks.catalogue import PIPER
 from piper.frameworks.changes import Written
 from piper.job.launches.readout import launch_data, read_data
@@ -18,7 +17,7 @@ from sim.confidence import Confidence
 from sim.frameworks.constants import shipped_constants
 from tune.baseline.gains import OnPiper
 from tune.baseline.preparing import Baseline
-from tune.candidates import Candidate, frontier
+from tune.candidates import Candidate, described, frontier
 from tune.search.evaluate import Evaluator, Outcome
 
 _MOST_TIED = 6
@@ -149,14 +148,7 @@ class Result:
         return max(1 - self.floor_seconds / self.best.predicted.step_seconds, 0.0)
 
     def described(self, candidate: Candidate) -> str:
-        """Its strategy, with the size of a microbatch after their number."""
-        strategy = candidate.strategy
-        if strategy.directives:
-            return str(strategy)
-        count = f"microbatches={strategy.microbatches}"
-        size = several(self.global_batch // (strategy.dp * strategy.microbatches), "sample")
-        terms = [f"{term} (of {size})" if term == count else term for term in strategy.terms()]
-        return " ".join(terms + [f"(a microbatch of {size})"] * (strategy.microbatches == 1))
+        return described(candidate.strategy, self.global_batch)
 
     def prediction(self, candidate: Candidate, timeline: bool = False) -> Prediction:
         """The candidate's whole simulation, made again."""

@@ -119,9 +119,10 @@ def _study(
             )
             name = f"{study_name(job)} no. {len(own) + 1}"
     elif others:
-        note(f"{STUDY} holds studies of other jobs. They are kept, and a new one begins.")
         differences = ([key for key in job if other.get(key) != job[key]] for other in others)
         fewest: list[str] = min(differences, key=len)
+        if "devices" not in fewest or {*fewest} - {"devices", "choices", "cluster"}:
+            note(f"{STUDY} holds studies of other jobs. They are kept, and a new one begins.")
         nearest = ", ".join(fewest)
         lack = f"the nearest in {STUDY} differs in its {nearest}. Give the job as it was searched."
     earlier = [trial for trial in trials if trial.outcome == "simulated"]

@@ -61,7 +61,9 @@ def plan(
 
     outages = Outages(mtbf_hours, restart_minutes, checkpoint_seconds)
     unnamed: list[str | None] = [None]
-    jobs = _priced([_job(request, name, sizes) for name in [*names] or unnamed], price or [])
+    jobs = _priced(
+        [_job(request, name, sizes, len(names) > 1) for name in [*names] or unnamed], price or []
+    )
     if (trials, cores) != (PLAN_TRIALS, None) and not jobs[0].train.tokens:
         raise InputError(
             "--trials and --cores are for the searches of a run, so give --tokens too. Whether a "
@@ -82,8 +84,8 @@ def _names(given: str) -> list[str]:
     return [given] if given.endswith(".json") else given.replace(",", " ").split() or [given]
 
 
-def _job(request: Request, profile: str | None, sizes: list[int]) -> "Job":
-    """A job's own price is that of its own profile."""
+def _job(request: Request, profile: str | None, sizes: list[int], several: bool) -> "Job":
+    """A job's own price is that of its own profile. Without one, it is none of `several`'s."""
     keys = {**request.overrides, **({} if profile is None else {"cluster.profile": profile})}
     try:
         job, _ = dataclasses.replace(request, overrides=keys).search(None)
@@ -95,7 +97,7 @@ def _job(request: Request, profile: str | None, sizes: list[int]) -> "Job":
     if job.cluster.price_per_hour is not None and request.file and profile:
         from piper.job.load import tables_of
 
-        own = tables_of(request.file, {})[0]["cluster"].get("profile", profile)
+        own = tables_of(request.file, {})[0]["cluster"].get("profile", "" if several else profile)
         if Path(own).name.lower() != Path(profile).name.lower():
             return job.changed(cluster={"price_per_hour": None})
     return job

@@ -17,13 +17,17 @@ _MODULE_TAGS = {"attention": "ATTN", "mlp": "MLP", "experts": "EP"}
 _ZERO_KEYS = (None, "shard_optimizer", "shard_grads", "shard_params")
 
 
+def require_experts(model: Model, name: str, degree: int | None) -> None:
+    if (degree or 1) > 1 and not model.count("EP"):
+        raise InputError(
+            f"{name} = {degree}, but the model has no experts. Set {name} = 1, or mark them "
+            "with piper.annotate('EP')."
+        )
+
+
 def expand(strategy: Strategy, model: Model) -> list[Raw]:
     for name in ("ep", "etp"):
-        if (degree := getattr(strategy, name) or 1) > 1 and not model.count("EP"):
-            raise InputError(
-                f"{name} = {degree}, but the model has no experts. Set {name} = 1, or mark them "
-                "with piper.annotate('EP')."
-            )
+        require_experts(model, name, getattr(strategy, name))
     if strategy.tp > 1 and not model.count("TP"):
         raise InputError(
             f"tp = {strategy.tp}, but the model has no module named like an attention or an MLP. "

@@ -248,7 +248,8 @@ class Strategy(BaseModel):
         """A flag gives a list with commas, and may be repeated."""
         if isinstance(value, list) and all(isinstance(each, str) for each in value):
             value = ",".join(value)
-        return value.replace(",", " ").split() if isinstance(value, str) else value
+        names = value.replace(",", " ").split() if isinstance(value, str) else value
+        return () if names == ["none"] else names
 
     @field_validator("reshard", mode="before")
     @classmethod

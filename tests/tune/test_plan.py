@@ -5,6 +5,7 @@ import math
 import random
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ from piper.cli import planner, sim, tune
 from piper.errors import InputError
 from piper.job import Job, load_job
 from tests.tune.test_command import call, job, small_devices  # noqa: F401
+from tune.plan import fitting
 from tune.plan.outages import Outages
 
 RUN = ("job.toml", "--tokens", "20M", "--trials", 1)
@@ -101,6 +103,8 @@ def test_a_deadline_that_cannot_be_met_is_a_result():
         (["--profile", "local"], "Name the GPUs"),
         (["--mtbf-hours", 0], "give inf"),
         (["--mtbf-hours", 100], "Give --tokens"),
+        (["--ep", 8], "experts"),
+        (["--devices", 4, "--dp", 4, "--tp", 2], "runs on none"),
         (["--out", "."], "may be overwritten"),
     ],
 )
@@ -139,3 +143,63 @@ def test_the_losses_are_those_of_runs_that_fail_at_random():
     best = losses.checkpoint_every
     assert 10**6 + losses.saving_seconds + losses.failing_seconds == pytest.approx(mean(best), 0.01)
     assert mean(best) < min(mean(best // 2), mean(best * 2))
+
+
+@pytest.mark.usefixtures("job")
+def test_the_jobs_own_checkpoint_interval_is_priced_and_the_best_is_named():
+    given = ("--devices", 1, "--mtbf-hours", 0.1, "--restart-minutes", 0)
+    (best,) = planned(*RUN, *given)["options"]
+    text = Path("job.toml").read_text()
+    Path("job.toml").write_text(text.replace("[train]", "[train]\ncheckpoint_every = 100000"))
+    (own,) = planned(*RUN, *given)["options"]
+    assert own["checkpoint_every"] == 100000 and own["days"] > 1.01 * best["days"]
+    said = " ".join(call(planner, *RUN, *given).stdout.split())
+    assert f"(checkpoint_every = {best['checkpoint_every']}) would gain" in said
+
+
+@pytest.mark.usefixtures("job")
+def test_a_run_that_fails_faster_than_it_restarts_is_no_option():
+    found = planned(*RUN, "--devices", 1, "--mtbf-hours", 0.001)
+    assert found["options"] == [] and "failures of one GPU" in found["unfit"][0]["reason"]
+
+
+@pytest.mark.usefixtures("job")
+def test_each_size_that_is_passed_over_has_its_own_reason():
+    found = planned("job.toml", *small_devices(1.5), "--devices", "1,2")
+    assert [(each["tried"], "parameters alone" in each["reason"]) for each in found["unfit"]] == [
+        (1, True)
+    ]
+    (unfit,) = planned(*RUN, "--devices", "7,8", "--global-batch", 8)["unfit"]
+    assert "global batch of 8" in unfit["reason"]
+
+
+def test_sizes_that_were_leapt_over_are_tried_after_a_hit(monkeypatch):
+    sizes, tried = [1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64], []
+
+    def option(self, size):
+        tried.append(size)
+        return size if size >= 40 else None
+
+    monkeypatch.setattr(fitting._Trying, "_option", option)
+    clusters = SimpleNamespace(least_devices=1, sizes=lambda: sizes)
+    assert fitting._Trying(clusters, None).first_usual() == 40
+    assert tried[-4:] == [24, 48, 32, 40]
+
+
+@pytest.mark.usefixtures("job")
+def test_a_field_that_keeps_the_job_from_fitting_is_named():
+    fixed = ("--zero", 0, "--tp", 1, "--pp", 1, "--cp", 1)
+    (found,) = planned("job.toml", *small_devices(1.5), "--devices", 2, *fixed)["smallest"]
+    assert any(fix.startswith("leaving") for fix in found["fixes"])
+
+
+@pytest.mark.usefixtures("job")
+def test_one_price_is_not_taken_for_two_kinds_and_shared_hardware_is_named():
+    text = Path("job.toml").read_text().replace('profile = "h100"', "price_per_hour = 2")
+    Path("job.toml").write_text(text)
+    kinds = ("--profile", "h100,a100", "--devices", 1, "--memory-gib", 40)
+    found = planned(*RUN, *kinds)
+    assert [each["cost"] for each in found["options"]] == [None, None]
+    assert any("Every kind of GPU here has memory_gib = 40" in note for note in found["notes"])
+    assert "fewest GPU-hours" in Path("piper-out/plan/report.html").read_text()
+    assert "a100-1.toml" in call(planner, *RUN, "--profile", "h100", "--devices", 1).stdout

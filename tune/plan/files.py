@@ -24,10 +24,16 @@ def prepare(job: Job, out: Path) -> None:
     keep_others(out, "prediction")
 
 
+def other_jobs(plan: Plan, out: Path) -> list[str]:
+    """The job files in `out` that look like this plan's, and are not."""
+    names = (path.name for path in out.glob("*-[0-9]*.toml"))
+    return sorted({*names} - {*map(job_file, plan.fitting)})
+
+
 def write(plan: Plan, out: Path) -> None:
-    for option in (each for each in (*plan.smallest, *plan.options) if isinstance(each, Option)):
+    for option in plan.fitting:
         job, every = option.job, option.steps and option.losses.checkpoint_every
-        if every and not (job.train.checkpoint_every or job.train.checkpoint_minutes):
+        if every and option.losses is option.least_losses:
             job = job.changed(train={"checkpoint_every": every})
         write_job(job, option.best.strategy, out / job_file(option))
     write_text(out / PLAN, json_text(plan.as_dict()) + "\n")

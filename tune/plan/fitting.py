@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from piper.errors import InputError, several
+from piper.ir.mesh import DEGREES
 from piper.progress import Progress
 from piper.schedules.strategy import Strategy
 from piper.text import bytes_text, count_text
@@ -16,6 +17,7 @@ from tune.candidates import Candidate
 from tune.estimates.estimator import Estimator
 from tune.plan.clusters import Clusters
 from tune.plan.options import Option, Unfit
+from tune.search.advice import freeing
 from tune.search.evaluate import Evaluator
 from tune.search.starts import Starts
 from tune.search.steady import short_counts, shortened
@@ -40,33 +42,76 @@ class _Leanest(NamedTuple):
     faster: Callable[[], list[Strategy]]
 
 
-def smallest(clusters: Clusters, given: Sequence[int], task: Progress) -> Option | Unfit:
-    """Among the `given` sizes, or else all usual ones."""
-    if given and max(given) < clusters.least_devices:
-        return too_few(clusters, max(given))
-    least, tried = float(clusters.least_devices), 0
-    nearest: _Leanest | None = None
-    refusal = ""
-    for devices in given or clusters.sizes():
-        if devices < least and (not given or devices < max(given)):
-            continue
-        task.update(task.done, detail=f"{devices} × {clusters.name}")
+def smallest(
+    clusters: Clusters, given: Sequence[int], task: Progress
+) -> tuple[Option | Unfit, list[Unfit]]:
+    """Among the `given` sizes, or else all usual ones; and the given ones that were passed over."""
+    passed = {size: too_few(clusters, size) for size in given if size < clusters.least_devices}
+    if given and len(passed) == len(given):
+        return passed[max(given)], [*passed.values()]
+    trying = _Trying(clusters, task)
+    found = trying.first(given) if given else trying.first_usual()
+    below = (size for size in given if size not in passed and (not found or size < found.devices))
+    unfit = [*passed.values(), *map(trying.unfit, below)]
+    if found or trying.nearest:
+        return found or _too_large(clusters, trying.nearest), unfit  # type: ignore[arg-type]
+    if not trying.refusals:
+        reason = "A device has too little memory for any cluster to hold the model."
+        return Unfit(clusters.name, None, reason), unfit
+    # At other sizes, the compiler objects to the size before it comes to the real cause.
+    fixed = {name: clusters.job.strategy.get(name) or 1 for name in DEGREES}
+    whole = math.lcm(fixed.pop("ep"), math.prod(fixed.values()))
+    size = min(trying.refusals, key=lambda size: size % whole > 0)
+    reason = f"On {several(size, 'GPU')}: {trying.refusals[size]}"
+    return Unfit(clusters.name, max(given, default=None), reason, refused=True), unfit
+
+
+class _Trying:
+    """`refusals` are the compiler's, by size. No size below `_least` can fit."""
+
+    def __init__(self, clusters: Clusters, task: Progress) -> None:
+        self._clusters, self._task = clusters, task
+        self._least = float(clusters.least_devices)
+        self.nearest: _Leanest | None = None
+        self.refusals: dict[int, str] = {}
+
+    def first(self, sizes: Sequence[int]) -> Option | None:
+        hopeful = (size for size in sizes if size >= self._least or size == sizes[-1])
+        return next(filter(None, map(self._option, hopeful)), None)
+
+    def first_usual(self) -> Option | None:
+        """After a few tries the sizes double. A hit is followed by the sizes that it leapt over."""
+        tried, leap, skipped = 0, 0, list[int]()
+        for size in self._clusters.sizes():
+            if size < max(self._least, leap):
+                skipped += [size] * (size >= self._least)
+            elif found := self._option(size):
+                return self.first(skipped) or found
+            elif size not in self.refusals:
+                tried, skipped = tried + 1, []
+                leap = 2 * size * (tried > _MOST_SIZES // 2)
+                if tried == _MOST_SIZES:
+                    break
+        return None
+
+    def unfit(self, size: int) -> Unfit:
+        reason = self.refusals.get(size, "No strategy was found that fits in memory.")
+        return Unfit(self._clusters.name, size, reason)
+
+    def _option(self, size: int) -> Option | None:
+        self._task.update(self._task.done, detail=f"{size} × {self._clusters.name}")
         try:
-            leanest = _leanest(clusters.problem_on(devices))
+            leanest = _leanest(self._clusters.problem_on(size))
         except InputError as error:
-            refusal = refusal or f"On {several(devices, 'GPU')}: {error}"
-            continue
+            self.refusals[size] = str(error)
+            return None
         if leanest.share <= _DOUBTFUL and (found := _first_to_fit(leanest)):
-            return Option(clusters, devices, found)
-        nearest = leanest if not nearest or leanest.share < nearest.share else nearest
-        # Memory falls no faster than the devices grow. The later tries go in larger steps.
-        least = devices * max(leanest.share / _DOUBTFUL, 2 if tried >= _MOST_SIZES // 2 else 1)
-        if (tried := tried + 1) == _MOST_SIZES and not given:
-            break
-    if nearest is None:
-        reason = refusal or "A device has too little memory for any cluster to hold the model."
-        return Unfit(clusters.name, max(given, default=None), reason)
-    return _too_large(clusters, nearest)
+            return Option(self._clusters, size, found)
+        if not self.nearest or leanest.share < self.nearest.share:
+            self.nearest = leanest
+        # Memory falls no faster than the devices grow.
+        self._least = max(self._least, size * leanest.share / _DOUBTFUL)
+        return None
 
 
 def _leanest(problem: Problem) -> _Leanest:
@@ -107,7 +152,7 @@ def too_few(clusters: Clusters, devices: int) -> Unfit:
             f"--offload optimizer: the rest needs {several(least, 'GPU')} at least, and "
             f"{bytes_text(state.weights - state.frozen + state.optimizer)} go to main memory"
         )
-    return Unfit(clusters.name, devices, reason, parts, (*fixes, *_lora(clusters, devices)))
+    return Unfit(clusters.name, devices, reason, parts, (*fixes, *_lora(clusters)))
 
 
 def _too_large(clusters: Clusters, nearest: _Leanest) -> Unfit:
@@ -143,17 +188,23 @@ def _fixes(
             if Evaluator(leanest.problem).inspect(leanest.strategy).outcome == "fits":
                 yield f"--offload {','.join(what)}: then it fits"
                 break
+    # Unless the user gave it, `offload` is held only by the plan.
+    yield from freeing(problem, but=() if clusters.job.strategy.get("offload") else ("offload",))
     growing = parts.get("activations", 0) + parts.get("temporaries", 0)
     if problem.tokens_per_sample and growing > excess:
         tokens = int(problem.tokens_per_sample * (1 - excess / growing))
         if tokens > 1:
             yield f"shorter sequences: about {1 << tokens.bit_length() - 1:,} tokens should fit"
     if parts.get("gradients", 0) + parts.get("optimizer", 0) > excess:
-        yield from _lora(clusters, problem.devices)
+        yield from _lora(clusters)
     yield "more GPUs, or GPUs with more memory"
 
 
-def _lora(clusters: Clusters, devices: int) -> Iterator[str]:
-    each = bytes_text(2 * clusters.state.parameters / devices)
+def _lora(clusters: Clusters) -> Iterator[str]:
+    frozen = 2 * clusters.state.parameters
+    least = -(-frozen // max(clusters.cluster.usable_memory_bytes, 1))
     if not clusters.job.model.lora:
-        yield f"LoRA, to fine-tune (--lora-rank 16): frozen bf16 weights take {each} a GPU"
+        yield (
+            f"LoRA, to fine-tune (--lora-rank 16): the frozen weights take {bytes_text(frozen)}, "
+            f"and need {several(least, 'GPU')} at least"
+        )

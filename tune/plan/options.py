@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from piper.job import Job
 from sim.confidence import Confidence
-from tune.candidates import Candidate
+from tune.candidates import Candidate, described
 from tune.plan.clusters import Clusters
 from tune.plan.outages import Losses, Outages
 
@@ -42,12 +43,24 @@ class Option:
 
     @functools.cached_property
     def losses(self) -> Losses:
+        """At the job's own checkpoint interval, or else at the best."""
+        train, seconds = self.job.train, self.best.predicted.step_seconds
+        if not train.checkpoint_every and train.checkpoint_minutes is None:
+            return self.least_losses
+        timed = math.ceil((train.checkpoint_minutes or 0) * 60 / seconds)
+        return self._losses(min(filter(None, (train.checkpoint_every, timed, self.steps or 1))))
+
+    @functools.cached_property
+    def least_losses(self) -> Losses:
+        return self._losses(None)
+
+    def _losses(self, every: int | None) -> Losses:
         state, node = self.clusters.state, self.clusters.cluster.devices_per_node
         saving = self.outages.saving(
             state.weights - state.frozen + state.optimizer, -(-self.devices // node)
         )
         seconds = self.best.predicted.step_seconds
-        return self.outages.losses(self.steps or 1, seconds, self.devices, saving)
+        return self.outages.losses(self.steps or 1, seconds, self.devices, saving, every)
 
     @property
     def training_days(self) -> float:
@@ -55,8 +68,7 @@ class Option:
 
     @property
     def days(self) -> float:
-        lost = self.losses.saving_seconds + self.losses.failing_seconds
-        return self.training_days + lost / _DAY_SECONDS
+        return self.training_days + self.losses.seconds / _DAY_SECONDS
 
     @property
     def days_range(self) -> tuple[float, float]:
@@ -71,6 +83,11 @@ class Option:
     def cost(self) -> float | None:
         price = self.job.cluster.price_per_hour
         return None if price is None else price * self.gpu_hours
+
+    @property
+    def strategy_text(self) -> str:
+        samples = self.job.global_batch or self.clusters.subject().form.samples
+        return described(self.best.strategy, samples)
 
     def __str__(self) -> str:
         return f"{self.devices:,} × {self.profile}"
@@ -102,17 +119,19 @@ class Option:
 @dataclass(frozen=True)
 class Unfit:
     """Why a job does not run on `tried` devices. `memory` has the bytes of each kind, and `fixes`
-    what would help."""
+    what would help. If it is `refused`, the cause is not memory."""
 
     profile: str
     tried: int | None
     reason: str
     memory: Mapping[str, int] = field(default_factory=dict)
     fixes: tuple[str, ...] = ()
+    refused: bool = False
 
     def __str__(self) -> str:
         return f"{self.tried:,} × {self.profile}" if self.tried else self.profile
 
     def as_dict(self) -> dict[str, Any]:
         absent = ("devices", "strategy", "predicted", "days", "gpu_hours", "cost")
-        return {**dict.fromkeys(absent), **vars(self)}
+        said = {key: value for key, value in vars(self).items() if key != "refused"}
+        return {**dict.fromkeys(absent), **said}

@@ -26,6 +26,10 @@ class Losses(NamedTuple):
     saving_seconds: float
     failing_seconds: float
 
+    @property
+    def seconds(self) -> float:
+        return self.saving_seconds + self.failing_seconds
+
 
 @dataclass(frozen=True)
 class Outages:
@@ -48,13 +52,17 @@ class Outages:
             return self.checkpoint_seconds
         return state_bytes / min(nodes * _NODE_BYTES_PER_SECOND, _STORAGE_BYTES_PER_SECOND)
 
-    def losses(self, steps: int, step_seconds: float, devices: int, saving: float) -> Losses:
+    def losses(
+        self, steps: int, step_seconds: float, devices: int, saving: float, every: int | None = None
+    ) -> Losses:
+        """With a checkpoint after `every` so many steps, or else at the best interval."""
         between = self.mtbf_hours * 3600 / devices
         if between == math.inf:
-            return Losses(None, saving, 0.0, saving, 0.0)
+            count = -(-steps // (every or steps))
+            return Losses(every if count > 1 else None, saving, 0.0, count * saving, 0.0)
         share = saving / (2 * between)
         best = math.sqrt(2 * saving * between) * (1 + math.sqrt(share) / 3 + share / 9) - saving
-        every = min(max(round((best if share < 1 else between) / step_seconds), 1), steps)
+        every = every or min(max(round((best if share < 1 else between) / step_seconds), 1), steps)
 
         def expected(count: int) -> float:
             tried, restart = count * step_seconds + saving, self.restart_minutes * 60
@@ -74,7 +82,7 @@ class Outages:
             else f"a checkpoint stops training for {self.checkpoint_seconds:g} s"
         )
         failing = (
-            f"a GPU fails once in {self.mtbf_hours:,.0f} hours (--mtbf-hours), a restart takes "
+            f"a GPU fails once in {self.mtbf_hours:,g} hours (--mtbf-hours), a restart takes "
             f"{self.restart_minutes:g} minutes (--restart-minutes)"
             if self.mtbf_hours < math.inf
             else "nothing fails"

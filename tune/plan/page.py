@@ -9,6 +9,7 @@ from piper.text import amount_text, bytes_text, count_text, days_text
 from tune.plan import words
 from tune.plan.options import Option, Unfit
 from tune.plan.planning import Plan
+from tune.report.legend import MFU, legend
 from tune.report.scatters import COLOURS
 
 
@@ -19,7 +20,8 @@ def plan_page(plan: Plan) -> Page:
     fixes = [
         f"On {u}, try {fix}." for u in plan.smallest if isinstance(u, Unfit) for fix in u.fixes
     ]
-    unfit = [f"Not on {each}. {each.reason}" for each in plan.unfit]
+    unfit = [*words.unfit_texts(plan)]
+    terms = f"{legend((each.best for each in plan.options), figures=False)} {MFU}."
     remark = "Numbers are GPUs, and bars the 80% range of the time. Better is down and to the left."
     return Page(
         "piper-plan",
@@ -32,7 +34,7 @@ def plan_page(plan: Plan) -> Page:
             Section(
                 f"{outlay[0].upper()}{outlay[1:]} against days", [remark, _chart(plan, outlay)]
             ),
-            Section("Options", [_options(plan), *unfit]),
+            Section("Options", [_options(plan), terms, *unfit]),
             Section("Checkpoints and failures", [str(plan.outages), _outages(plan)]),
             Section("Will it fit?", [*fits, *fixes]),
         ],
@@ -43,7 +45,7 @@ def _tiles(plan: Plan, best: Option) -> list[Tile]:
     low, high = best.days_range
     tone = "" if not plan.deadline else "good" if plan.cheapest else "bad"
     tiles = [
-        Tile("cheapest" if plan.cheapest else "fastest", str(best), "of these options"),
+        Tile(_merit(plan) if plan.cheapest else "fastest", str(best), "of these options"),
         Tile(
             "time", days_text(best.days), f"80% range: {days_text(low)} to {days_text(high)}", tone
         ),
@@ -52,7 +54,12 @@ def _tiles(plan: Plan, best: Option) -> list[Tile]:
     if best.cost is not None:
         price = f"at {best.job.cluster.price_per_hour:g} a GPU-hour"
         tiles.append(Tile("cost", amount_text(best.cost), price))
-    return [*tiles, Tile("checkpoint every", words.interval_text(best), "the best interval")]
+    whose = "the best interval" if best.losses is best.least_losses else "as the job says"
+    return [*tiles, Tile("checkpoint every", words.interval_text(best, best.losses), whose)]
+
+
+def _merit(plan: Plan) -> str:
+    return "cheapest" if plan.has_prices else "fewest GPU-hours"
 
 
 def _chart(plan: Plan, outlay: str) -> Chart:
@@ -84,7 +91,7 @@ def _chart(plan: Plan, outlay: str) -> Chart:
         )
     if plan.cheapest:
         ring = {"color": "#1c2433", "size": 17, "symbol": "circle-open", "line": {"width": 1.8}}
-        traces.append(dots("cheapest", [plan.cheapest], mode="markers", marker=ring))
+        traces.append(dots(_merit(plan), [plan.cheapest], mode="markers", marker=ring))
     top = 1.15 * max(map(plan.outlay, plan.options)) or 1.0
     if plan.deadline:
         line = {"mode": "lines", "line": {"color": "#d23f3f", "dash": "dash"}, "hoverinfo": "skip"}
@@ -126,7 +133,7 @@ def _options(plan: Plan) -> Table:
         rows.append(
             [
                 Cell(str(option), option.devices),
-                str(option.best.strategy),
+                option.strategy_text,
                 seconds_cell(figures.step_seconds),
                 Cell(count_text(rate), rate),
                 Cell(f"{figures.mfu:.1%}", figures.mfu),
@@ -143,7 +150,7 @@ def _outages(plan: Plan) -> Table:
     headings = [
         "GPUs",
         "a checkpoint",
-        "best interval",
+        "interval",
         "failures",
         "training",
         "saving",
@@ -154,7 +161,7 @@ def _outages(plan: Plan) -> Table:
             Cell(str(option), option.devices),
             seconds_cell(option.losses.checkpoint_seconds),
             Cell(
-                words.interval_text(option),
+                words.interval_text(option, option.losses),
                 (option.losses.checkpoint_every or 0) * option.best.predicted.step_seconds,
             ),
             Cell(amount_text(option.losses.failures, 1), option.losses.failures),

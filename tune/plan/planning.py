@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import pickle
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from piper.job import Job
 from piper.job.tables import LOCAL
 from piper.machine import usable_cores
 from piper.progress import notes_once, progress
+from piper.text import seconds_text
 from tune.candidates import Candidate
 from tune.plan.clusters import Clusters, state_of
 from tune.plan.fitting import smallest, too_few
@@ -30,6 +32,8 @@ _USUAL_STEP_TOKENS, _LEAST_STEPS = 2**22, 1000
 # Without sizes or a deadline, the smallest of four sizes takes at most about so many days.
 _SIZES, _LONGEST_DAYS = 4, 120
 _WORTH_PROCESSES_CHUNKS = 1000
+# A run that failures would make so many times as long is taken never to end.
+_ENDLESS = 100
 _SIZED_FIELDS = ("dp", "microbatches")
 _NO_OFFLOAD = "Nothing is offloaded. With --offload optimizer, fewer GPUs may do."
 
@@ -45,6 +49,10 @@ class Plan:
     outages: Outages
     deadline: float | None
     notes: tuple[str, ...]
+
+    @property
+    def fitting(self) -> list[Option]:
+        return [each for each in (*self.smallest, *self.options) if isinstance(each, Option)]
 
     @property
     def has_prices(self) -> bool:
@@ -89,14 +97,14 @@ def plan_jobs(
     if outages != Outages() and not jobs[0].train.tokens:
         raise InputError("Failures and checkpoints are counted over a run. Give --tokens too.")
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    notes = [*dict.fromkeys(_left_open(jobs[0])[1])]
+    notes = [*_left_open(jobs[0], sizes)[1], *_shared_hardware(jobs)]
     if (
         (own := jobs[0].cluster.devices)
         and (sizes or not jobs[0].train.tokens)
         and own not in sizes
     ):
         notes.append(f"The job names {own} GPUs. To plan for that many, give --devices {own}.")
-    jobs = [_left_open(job)[0] for job in jobs]
+    jobs = [_left_open(job, sizes)[0] for job in jobs]
 
     @functools.cache
     def subject() -> Subject:
@@ -110,22 +118,27 @@ def plan_jobs(
     if any(not sizes or max(sizes) >= kind.least_devices for kind in kinds):
         subject()
     with progress("Finding the smallest cluster") as task:
-        firsts = [smallest(kind, sizes, task) for kind in kinds]
+        firsts, below = map(
+            list, zip(*(smallest(kind, sizes, task) for kind in kinds), strict=True)
+        )
+    if all(isinstance(first, Unfit) and first.refused for first in firsts):
+        raise InputError(f"The job runs on none of the clusters. {firsts[0].reason}")
     firsts = [replace(f, outages=outages) if isinstance(f, Option) else f for f in firsts]
     fewest = min(sizes, default=1)
-    if all(isinstance(first, Option) and first.devices <= fewest for first in firsts):
+    if not any(isinstance(first, Option) and first.devices > fewest for first in firsts):
         notes = [note for note in notes if note != _NO_OFFLOAD]
     wanted = [
         (first, devices)
         for first in firsts
         if isinstance(first, Option) and first.steps
         for devices in sizes or _sizes(first, deadline)
+        if devices >= first.devices or not sizes
     ]
-    found = [*_searched(wanted, trials, cores or usable_cores())]
+    found = [*map(_if_it_ends, _searched(wanted, trials, cores or usable_cores()))]
     options = tuple(each for each in found if isinstance(each, Option))
     better = {(each.profile, each.devices): each for each in options}
     firsts = [better.get((f.profile, f.devices), f) if isinstance(f, Option) else f for f in firsts]
-    unfit = tuple(each for each in found if isinstance(each, Unfit))
+    unfit = tuple(each for each in itertools.chain(*below, found) if isinstance(each, Unfit))
     return Plan(jobs[0], tuple(firsts), options, unfit, outages, deadline, tuple(notes))
 
 
@@ -144,10 +157,32 @@ def _check(jobs: Sequence[Job], deadline: float | None) -> None:
     job.steps_for_tokens()
 
 
-def _left_open(job: Job) -> tuple[Job, list[str]]:
+def _shared_hardware(jobs: Sequence[Job]) -> Iterator[str]:
+    own = {"profile", "devices", "price_per_hour"}
+    stated = jobs[0].cluster.model_dump(exclude=own, exclude_none=True)
+    if stated and len(jobs) > 1:
+        keys = ", ".join(f"{key} = {value}" for key, value in stated.items())
+        yield f"Every kind of GPU here has {keys}. To vary that, plan each kind on its own."
+
+
+def _if_it_ends(found: Option | Unfit) -> Option | Unfit:
+    if (
+        isinstance(found, Unfit)
+        or found.losses.failing_seconds < _ENDLESS * found.training_days * 86400
+    ):
+        return found
+    fix = "--mtbf-hours is the time between the failures of one GPU, not of the cluster"
+    if found.losses is not found.least_losses:
+        fix = "Save more often, or leave the checkpoint interval out of the job"
+    between = seconds_text(found.outages.mtbf_hours * 3600 / found.devices)
+    reason = f"It would fail every {between}, and hardly ever reach a checkpoint. {fix}."
+    return Unfit(found.profile, found.devices, reason)
+
+
+def _left_open(job: Job, sizes: Sequence[int]) -> tuple[Job, list[str]]:
     """The job as any size of cluster can run it, and what the user should know of that."""
     notes, strategy = [], job.strategy
-    if "dp" in strategy:
+    if "dp" in strategy and len(sizes) != 1:
         held = [name for name in _SIZED_FIELDS if name in strategy]
         strategy = {name: value for name, value in strategy.items() if name not in held}
         notes.append(f"Left to the search, as the size of the cluster varies: {', '.join(held)}.")

@@ -10,9 +10,10 @@ from rich.table import Table
 from piper.report.files import REPORT_FILE
 from piper.text import amount_text, count_text, days_text, facts
 from tune.plan import words
-from tune.plan.files import job_file
+from tune.plan.files import job_file, other_jobs
 from tune.plan.options import Option, Unfit
 from tune.plan.planning import Plan
+from tune.report.legend import legend
 from tune.report.summary import wrapped
 
 
@@ -23,19 +24,24 @@ def summary(plan: Plan, out: Path) -> Iterator[RenderableType]:
         if isinstance(found, Unfit):
             rows = {"memory": words.memory_text(found), "what would help": "\n".join(found.fixes)}
         else:
-            rows = {"strategy": str(found.best.strategy), "job file": str(out / job_file(found))}
+            rows = {"strategy": found.strategy_text, "job file": str(out / job_file(found))}
         yield facts({label: text for label, text in rows.items() if text})
+    shown = [each.best for each in plan.smallest if isinstance(each, Option)]
+    if terms := legend(shown, figures=False):
+        yield from ("", wrapped(terms))
     if plan.options:
         yield _options(plan)
         yield wrapped(
             "MFU: the share of the GPUs' peak FLOP/s that the model uses. Lost: the share of the "
             "time that goes to checkpoints and failures."
         )
-    yield from (wrapped(f"Not on {each}. {each.reason}") for each in plan.unfit)
+    yield from map(wrapped, words.unfit_texts(plan))
     for sentences in filter(None, ([*words.verdict(plan)], words.remarks(plan))):
         yield from ("", *map(wrapped, sentences))
     if plan.options:
         yield f"\nThe page is {out / REPORT_FILE}. Each option's job file is beside it."
+    if others := other_jobs(plan, out):
+        yield wrapped(f"Not from this plan, though in {out}: {', '.join(others)}.")
 
 
 def _options(plan: Plan) -> Table:

@@ -1,10 +1,14 @@
 """A plan in sentences, for the terminal and for the page."""
 
+import itertools
 from collections.abc import Iterator
 
 from piper.text import amount_text, bytes_text, count_text, days_text, seconds_text
 from tune.plan.options import Option, Unfit
+from tune.plan.outages import Losses
 from tune.plan.planning import Plan
+
+_WORTH_SAYING = 0.001
 
 
 def title(plan: Plan) -> str:
@@ -41,14 +45,18 @@ def verdict(plan: Plan) -> Iterator[str]:
         return
     fastest = min(plan.options, key=lambda option: option.days)
     if (best := plan.cheapest) is None:
-        yield (
-            f"None of these meets {plan.deadline:g} days. The fastest is "
-            f"{_outline(plan, fastest)}. Try more --devices, with a larger --global-batch."
-        )
+        largest = max(each.devices for each in plan.options if each.profile == fastest.profile)
+        fix = "Try more --devices, with a larger --global-batch."
+        if fastest.devices < largest:
+            fix = "More GPUs are no faster at this batch, so try a larger --global-batch."
+        outline = _outline(plan, fastest)
+        yield f"None of these meets {plan.deadline:g} days. The fastest is {outline}. {fix}"
         return
     least = "The cheapest" if plan.has_prices else "The one with the fewest GPU-hours"
     timely = f" that meets {plan.deadline:g} days" if plan.deadline else ""
     yield f"{least}{timely} is {_outline(plan, best)}."
+    if not plan.has_prices and len({each.profile for each in plan.options}) > 1:
+        yield "Without a price for each kind of GPU, that need not be the cheapest."
     low, high = best.days_range
     late = ", so it may be late" * (high > (plan.deadline or high))
     yield f"Its 80% range is {days_text(low)} to {days_text(high)}{late}."
@@ -64,29 +72,45 @@ def _outline(plan: Plan, option: Option) -> str:
 
 
 def outage_text(option: Option) -> str:
-    losses = option.losses
-    every = "only at the end"
-    if losses.checkpoint_every:
-        every = f"every {interval_text(option)} (checkpoint_every = {losses.checkpoint_every})"
-    return (
-        f"It should save {every}. Then it loses {days_text(losses.saving_seconds / 86400)} to "
-        f"checkpoints, and {days_text(losses.failing_seconds / 86400)} to an expected "
+    losses, least = option.losses, option.least_losses
+    lost = (
+        f"Then it loses {days_text(losses.saving_seconds / 86400)} to checkpoints, and "
+        f"{days_text(losses.failing_seconds / 86400)} to an expected "
         f"{amount_text(losses.failures, 1)} failures."
     )
+    if losses is least:
+        return f"It should save {_when(option, losses)}. {lost}"
+    own = f"The job saves {_when(option, losses)}. {lost}"
+    if (gain := losses.seconds - least.seconds) < _WORTH_SAYING * option.days * 86400:
+        return own
+    return f"{own} To save {_when(option, least)} would gain {days_text(gain / 86400)}."
 
 
-def interval_text(option: Option) -> str:
-    steps = option.losses.checkpoint_every
+def _when(option: Option, losses: Losses) -> str:
+    if not (steps := losses.checkpoint_every):
+        return "only at the end"
+    return f"every {interval_text(option, losses)} (checkpoint_every = {steps})"
+
+
+def interval_text(option: Option, losses: Losses) -> str:
+    steps = losses.checkpoint_every
     return days_text(steps * option.best.predicted.step_seconds / 86400) if steps else "-"
 
 
+def unfit_texts(plan: Plan) -> Iterator[str]:
+    """Sizes with the same reason share a line. Where none fits, `fit_text` has said why."""
+    told = {each.profile for each in plan.smallest if isinstance(each, Unfit)}
+    rest = (each for each in plan.unfit if each.profile not in told)
+    for (profile, reason), same in itertools.groupby(rest, lambda u: (u.profile, u.reason)):
+        yield f"Not on {' or '.join(f'{each.tried:,}' for each in same)} × {profile}. {reason}"
+
+
 def remarks(plan: Plan) -> list[str]:
-    fitting = [each for each in (*plan.smallest, *plan.options) if isinstance(each, Option)]
-    said = [*plan.notes] if fitting else []
+    said = [*plan.notes]
     if plan.options:
         said.append(str(plan.outages))
         if unpriced := dict.fromkeys(each.profile for each in plan.options if each.cost is None):
             flags = " ".join(f"--price {name}=…" for name in unpriced)
             said.append(f"For costs, give what a GPU-hour costs you: {flags}")
-    chosen = [plan.cheapest] if plan.cheapest else fitting[: len(plan.smallest)]
+    chosen = [plan.cheapest] if plan.cheapest else plan.fitting[: len(plan.smallest)]
     return [*dict.fromkeys([*said, *(c for each in chosen for c in each.confidence.cautions)])]

@@ -40,7 +40,7 @@ def sizes_sections(result: Result) -> list[Section]:
         figures, words = [_ABSENT] * 4, (size.reason or "").partition("\n")[0]
         if best := size.best:
             predicted = best.predicted
-            words = str(best.strategy) + " (search cut short)" * size.cut_short
+            words = result.described(best) + " (search cut short)" * size.cut_short
             rate = predicted.samples_per_second
             figures = [
                 seconds_cell(predicted.step_seconds),

@@ -250,7 +250,7 @@ def _trade_off(result: Result) -> Iterator[RenderableType]:
         seconds = candidate.predicted.step_seconds
         table.add_row(
             bytes_text(candidate.predicted.peak_memory_bytes),
-            str(candidate.strategy),
+            result.described(candidate),
             seconds_text(seconds),
             f"{seconds / front[0].predicted.step_seconds - 1:.1%}",
         )
@@ -258,15 +258,23 @@ def _trade_off(result: Result) -> Iterator[RenderableType]:
 
 
 def _sizes(result: Result) -> Iterator[RenderableType]:
-    table = _table("devices", "strategy", "step", "memory", "MFU")
+    tokens = result.evaluator.problem.tokens_per_sample
+    table = _table(
+        "devices", "strategy", "step", "tokens/s" if tokens else "samples/s", "memory", "MFU"
+    )
     for size in result.sizes:
         if size.best:
             predicted = size.best.predicted
-            figures = seconds_text(predicted.step_seconds), bytes_text(predicted.peak_memory_bytes)
-            words = str(size.best.strategy) + " (search cut short)" * size.cut_short
-            table.add_row(str(size.devices), words, *figures, f"{predicted.mfu:.1%}")
+            table.add_row(
+                str(size.devices),
+                result.described(size.best) + " (search cut short)" * size.cut_short,
+                seconds_text(predicted.step_seconds),
+                count_text(predicted.samples_per_second * (tokens or 1)),
+                bytes_text(predicted.peak_memory_bytes),
+                f"{predicted.mfu:.1%}",
+            )
         else:
-            table.add_row(str(size.devices), str(size.reason).partition(". ")[0], "-", "-", "-")
+            table.add_row(str(size.devices), str(size.reason).partition(". ")[0], *["-"] * 4)
     if result.sizes:
         yield from ("\nOther cluster sizes, at the same global batch (simulated):", table)
 

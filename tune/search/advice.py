@@ -44,16 +44,16 @@ def _fixes(problem: Problem, peak_bytes: int, room: Room) -> Iterator[str]:
     if "directives" in problem.given:
         yield "ZeRO, recomputation or more microbatches in the directive file"
     else:
-        yield from _freeing(problem)
+        yield from freeing(problem)
         yield _more_devices(problem)
     needed = peak_bytes / (1 - problem.cluster.profile.device.allocator_headroom.value)
     needed += room.context_bytes + room.workspace_bytes + room.communicator_bytes
     yield f"larger devices: memory_gib = {math.ceil(needed / 2**30 * 100) / 100:g} is enough"
 
 
-def _freeing(problem: Problem) -> Iterator[str]:
-    """One field if that is enough, and else all that the job fixes or lists."""
-    held = _held(problem)
+def freeing(problem: Problem, but: Sequence[str] = ()) -> Iterator[str]:
+    """One field if that is enough, and else all that the job fixes or lists, `but` for some."""
+    held = [name for name in _held(problem) if name not in but]
     if not held or not (found := _fitting(_without(problem, held))):
         return
     for name in held if len(held) > 1 else ():

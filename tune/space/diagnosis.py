@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from piper.errors import InputError, several
 from piper.ir.mesh import AXES, DEGREES, divisors
+from piper.schedules.expand import require_experts
 from piper.schedules.strategy import Strategy
 from sim.planning import compile_for_cluster
 from tune.space.decisions import strategy_space
@@ -28,6 +30,8 @@ def valid_space(problem: Problem) -> Space:
 
 def _explain_empty(problem: Problem, space: Space) -> InputError:
     """Take the user's choice at the first decision with no option, and let the compiler object."""
+    degrees: Any = problem.given.get("ep", [1])
+    require_experts(problem.model, "ep", min(degrees))
     names = [*space.decisions]
     depth = next(d for d in range(len(names)) if not any(space.points(depth=d + 1)))
     wanted = {name: problem.given[name][0] for name in names[depth:] if name in problem.given}
