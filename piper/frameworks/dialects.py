@@ -52,7 +52,7 @@ DIALECTS = {
 }
 
 
-def unsaid(framework: str, lora: bool, optimizer: str, epochs: bool) -> str:
+def unsaid(framework: str, lora: bool, optimizer: str, epochs: bool, packing: bool) -> str:
     """What of a job the framework's launch has no setting for, and what to do instead."""
     is_trainer = framework in ("deepspeed", "fsdp")
     others = ("sgd",) if is_trainer else ("sgd", "muon") if "megatron" in framework else ()
@@ -60,6 +60,8 @@ def unsaid(framework: str, lora: bool, optimizer: str, epochs: bool) -> str:
         return "LoRA. Remove that, or choose --framework fsdp or deepspeed"
     if optimizer not in ("adam", "adamw", *others):
         return f"the optimizer {optimizer}. Choose adamw"
+    if packing and not is_trainer:
+        return "packing. Remove that, since its own loader joins the documents"
     return "epochs. Give steps or tokens instead" if epochs and not is_trainer else ""
 
 

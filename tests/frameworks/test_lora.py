@@ -72,6 +72,7 @@ def test_a_launch_that_would_train_otherwise_is_not_written(tmp_path):
     for flags, cause in (
         (("megatron", "--lora-rank", 2), "with LoRA"),
         (("torchtitan", saved(tmp_path, MUON, "a.toml")), "optimizer muon"),
+        (("megatron", saved(tmp_path, "[train]\npacking = true", "b.toml")), "with packing"),
     ):
         result = command(sim_app, *TINY, "--framework", *flags, "--out", tmp_path)
         assert result.exit_code == 2 and cause in " ".join(result.output.split())

@@ -43,7 +43,9 @@ def prepare_launch(job: Job, out: Path) -> None:
     if not (dialect := dialect_of(job)):
         return
     train = job.train
-    if what := unsaid(dialect.framework, bool(job.model.lora), train.optimizer, bool(train.epochs)):
+    if what := unsaid(
+        dialect.framework, bool(job.model.lora), train.optimizer, bool(train.epochs), train.packing
+    ):
         raise InputError(
             f"Piper cannot write a launch of {dialect.rules.title} with {what}. Without --out, "
             "piper-sim simulates the job as it is."
