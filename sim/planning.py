@@ -110,6 +110,9 @@ def pricer(costs: Costs, optimizer_states: int, program: Program) -> Pricer:
     def seconds(plan: int, instruction: ir.Instruction) -> float:
         task = tasks[plan][instruction]
         if isinstance(task, CommTask):
+            if isinstance(instruction, ir.Transfer):  # which runs beside kernels as a rule
+                latency = task.latency_seconds * isinstance(instruction, ir.Receive)
+                return latency + task.seconds * costs.communication_slowdown
             return task.latency_seconds + task.seconds
         if not isinstance(task, ComputeTask):
             return 0.0

@@ -7,7 +7,10 @@ from piper.ir import instructions as ir
 from piper.ir.plan import Program
 
 Pricer = Callable[[int, ir.Instruction], float]
-"""The seconds of an instruction of the plan with a given number, with nothing else running."""
+"""The seconds of an instruction of the plan with a given number, with nothing else running.
+
+A send lasts for as long as it fills its link, and a receive for the whole way.
+"""
 Prices = Callable[[Program], Pricer]
 
 # A device of no particular make. Only the ratios matter.

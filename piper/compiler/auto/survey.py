@@ -41,7 +41,8 @@ def survey(probe: Program, homes: Sequence[int], price: Pricer) -> tuple[Stage, 
     stages = []
     for stage, rank in enumerate(homes):
         f, b, bi, bw = (reader.tallies[stage, *key].cost() for key in passes)
-        stages.append(Stage(rank, f, b, bi, bw, reader.hops[stage], reader.reductions[stage]))
+        hop = max(reader.hops[stage], link := reader.links[stage])
+        stages.append(Stage(rank, f, b, bi, bw, hop, reader.reductions[stage], link))
     return tuple(stages)
 
 
@@ -77,6 +78,7 @@ class _ProbeReader:
     def __init__(self, price: Pricer) -> None:
         self.tallies: dict[tuple[int, int, str], _Tally] = defaultdict(_Tally)
         self.hops: dict[int, float] = defaultdict(float)
+        self.links: dict[int, float] = defaultdict(float)
         self.reductions: dict[int, float] = defaultdict(float)
         self._price, self._footprints = price, Footprints()
 
@@ -84,7 +86,7 @@ class _ProbeReader:
         entries = [*itertools.takewhile(lambda e: not isinstance(e[0], ir.Norm), plan.entries)]
         times = Counter(instruction for instruction, _ in entries)
         sent = {i.buffers for i in times if isinstance(i, ir.Send)}
-        tally, stage, state_bytes = _Tally(), 0, 0
+        tally, stage, state_bytes, served = _Tally(), 0, 0, _served(entries)
         for instruction, microbatch in entries:
             if isinstance(instruction, ir.Free) and instruction.buffers in sent:
                 continue
@@ -103,6 +105,7 @@ class _ProbeReader:
                 self._message(instruction, microbatch, seconds)
             else:
                 if origin := _origin(instruction):
+                    origin = served.get(instruction, origin) if microbatch == _SPLIT else origin
                     stage, tally = dict(origin.tags)["PP"], self._tally(origin, microbatch)
                 tally.peak = max(tally.peak, state_bytes + tally.kept + rise)
                 tally.kept += change
@@ -114,14 +117,28 @@ class _ProbeReader:
     def _message(self, message: ir.Transfer, microbatch: int, seconds: float) -> None:
         origin, sends = message.origin, isinstance(message, ir.Send)
         self._tally(origin, microbatch).kept += -message.nbytes() if sends else message.nbytes()
-        if sends and origin.pass_ == "F":
-            stage = dict(origin.tags)["PP"]
-            self.hops[stage] = max(self.hops[stage], seconds)
+        if origin.pass_ == "F":
+            # Both count with the stage before the hop.
+            times, stage = self.links if sends else self.hops, dict(origin.tags)["PP"] - (not sends)
+            times[stage] = max(times[stage], seconds)
 
     def _tally(self, origin: ir.Origin, microbatch: int) -> _Tally:
         backward = "B" if microbatch == _FUSED else "BI"
         pass_ = origin.pass_ if origin.pass_ in ("F", "BW") else backward
         return self.tallies[dict(origin.tags)["PP"], microbatch, pass_]
+
+
+def _served(
+    entries: Sequence[tuple[ir.Instruction, int | None]],
+) -> dict[ir.Instruction, ir.Origin]:
+    """Either half of a split pass may begin by recomputing. That counts with what follows it."""
+    served, following = {}, ir.Origin("")
+    for outer in reversed([outer for outer, microbatch in entries if microbatch == _SPLIT]):
+        for one in reversed(ir.unblocked(outer)):
+            if isinstance(one, ir.Compute | ir.Collective):
+                following = following if one.origin.pass_ == "R" else one.origin
+                served[outer] = following
+    return served
 
 
 def _origin(instruction: ir.Instruction) -> ir.Origin | None:

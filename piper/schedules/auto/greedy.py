@@ -74,8 +74,8 @@ class _Queue:
     """
 
     __slots__ = (
-        "arrivals", "cost", "done", "due", "follower", "forward", "hop_seconds", "microbatches",
-        "most_held", "peers", "quota", "rank", "stage", "twin",
+        "arrivals", "cost", "done", "due", "follower", "forward", "hop_seconds", "link_seconds",
+        "microbatches", "most_held", "peers", "quota", "rank", "stage", "twin",
     )  # fmt: skip
 
     def __init__(
@@ -85,7 +85,7 @@ class _Queue:
         self.microbatches = lane.microbatches
         self.arrivals = [inf] * (len(lane.microbatches) + 1)
         self.done = 0
-        self.due = self.hop_seconds = self.most_held = 0.0
+        self.due = self.hop_seconds = self.link_seconds = self.most_held = 0.0
         self.quota, self.twin, self.peers = inf, self, [self]
         self.follower: _Queue | None = None
 
@@ -104,7 +104,8 @@ def _lay(step: _Step, lane: Lane, ranks: list["_Rank"]) -> None:
     for queue, follower in itertools.pairwise([*forwards, *reversed(backwards)]):
         queue.follower = follower
         if queue.stage != follower.stage:
-            queue.hop_seconds = workload.stages[min(queue.stage, follower.stage)].hop_seconds
+            hop = workload.stages[min(queue.stage, follower.stage)]
+            queue.hop_seconds, queue.link_seconds = hop.hop_seconds, hop.link_seconds
         seconds = queue.cost.seconds + queue.hop_seconds
         follower.due = queue.due + step.policy.lead * seconds / period
 
@@ -115,7 +116,7 @@ class _Rank:
     def __init__(self, step: _Step, number: int) -> None:
         self.slots: list[Slot] = []
         self.forwards: list[_Queue] = []
-        self.alarm = self._free = self._held = 0.0
+        self.alarm = self._free = self._link_free = self._held = 0.0
         self._step, self._number = step, number
         self._stages, self._policy = step.workload.stages, step.policy
         self._span_seconds = step.workload.busy_seconds(number)
@@ -206,7 +207,11 @@ class _Rank:
         self._run(tuple(tasks), now, overlapped_seconds(*costs) if costs[1:] else cost.seconds)
         for queue in queues:
             if follower := queue.follower:
-                follower.arrivals[queue.done] = arrival = self._free + queue.hop_seconds
+                sent = self._free
+                if queue.link_seconds:
+                    sent = max(sent, self._link_free)
+                    self._link_free = sent + queue.link_seconds
+                follower.arrivals[queue.done] = arrival = sent + queue.hop_seconds
                 follower.rank.wake(arrival)
             queue.done += 1
             queue.due += 1

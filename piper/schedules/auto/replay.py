@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from piper.errors import PlanError
-from piper.schedules.auto.workload import Workload, overlapped_seconds
+from piper.schedules.auto.workload import Stage, Workload, overlapped_seconds
 from piper.schedules.slots import Slot
 
 Order = Sequence[Sequence[Slot]]
@@ -70,10 +70,10 @@ def replay(workload: Workload, order: Order) -> OrderEstimate:
                 rank.hold(kept, peak)
                 for stage, mb, pass_ in slot:
                     if pass_ == "F":
-                        values[stage + 1][mb] = clock + stages[stage].hop_seconds
+                        values[stage + 1][mb] = rank.send(stages[stage], clock)
                         continue
                     if pass_ != "BW" and stage:
-                        gradients[stage - 1][mb] = clock + stages[stage - 1].hop_seconds
+                        gradients[stage - 1][mb] = rank.send(stages[stage - 1], clock)
                     if pass_ != "BI":
                         rank.last_sums[stage] = clock - seconds
                 at, moved = at + 1, True
@@ -96,6 +96,14 @@ class _ReplayedRank:
         self.slots, self.at = slots, 0
         self.start = self.clock = self.kept = self.most_kept = self.peak = 0.0
         self.last_sums: dict[int, float] = {}
+        self._link_free = 0.0
+
+    def send(self, hop: Stage, ready: float) -> float:
+        """When a message arrives."""
+        if hop.link_seconds:
+            ready = max(ready, self._link_free)
+            self._link_free = ready + hop.link_seconds
+        return ready + hop.hop_seconds
 
     def hold(self, kept: float, peak: float) -> None:
         if self.kept + peak > self.peak:

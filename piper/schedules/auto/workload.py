@@ -20,7 +20,8 @@ class PassCost(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """`hop_seconds` is the time of a message to or from the next stage.
+    """`hop_seconds` is the time of a message to or from the next stage. For `link_seconds` of that
+    it fills its sender's link, and the rank's later messages queue behind it.
 
     `reduce_seconds` is the time that the stage's gradients take to reduce, once they are complete.
     """
@@ -32,6 +33,7 @@ class Stage(NamedTuple):
     backward_weight: PassCost
     hop_seconds: float = 0.0
     reduce_seconds: float = 0.0
+    link_seconds: float = 0.0
 
     @property
     def costs(self) -> dict[str, PassCost]:
