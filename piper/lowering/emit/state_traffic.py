@@ -142,6 +142,8 @@ class StateTraffic:
         held_until = None
         for first, last in self._spans(self._reads[holding], keys[rules.keep_params]):
             launch = self._layer_start(first, -rules.prefetch) if rules.prefetch else first
+            # A later stage gathers its first weights while it waits for its first input.
+            launch = 0 if launch == self._layer_starts[0] else launch
             # What would be gathered again before it is freed just stays.
             if held_until is None or launch > held_until:
                 if held_until is not None:
