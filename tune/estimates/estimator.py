@@ -10,13 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from piper.errors import InputError, PlanError
-from piper.ir.mesh import Mesh
-from piper.ir.traffic import Use
-from piper.schedules.auto.workload import PassCost, Stage, Workload
+from piper.schedules.auto.workload import PassCost, Workload
 from piper.schedules.strategy import Strategy
-from profiles import Cluster
-from profiles.collectives import Spread, transfer_cost
-from profiles.communicators import communicator_bytes
+from tune.estimates.messages import pipeline_bytes, placement, stages_of
 from tune.estimates.probes import LayerCosts, Probe, Prober
 from tune.estimates.replaying import least_seconds, replayed
 from tune.space.points import Point, key_of
@@ -29,6 +25,8 @@ PIPELINE_DECISIONS = (
 """Points that differ only in these share their probes, and so are quick to estimate."""
 # A probe has a few small ops that the whole model lacks, where its layers were joined.
 _SAFETY = 0.97
+# In a pipeline, the copies of offloaded activations hold up the passes more than in a probe.
+_COPYING = 1.1
 # What the compiler will refuse is tried last, and its trial gives the reason.
 _REFUSED_SECONDS = 1e6
 
@@ -63,13 +61,14 @@ class _Pipeline(NamedTuple):
     working_seconds: float
     drain_seconds: float
     host_share: float
+    stretch: float
 
     def estimate(
         self, reduced: float, busy: float, peaks: Sequence[float], drains: bool = True
     ) -> StepEstimate:
         # While a rank waits for another, its host launches ahead. So bubbles pass at a GPU's pace.
         ahead = self.host_share * max(busy - self.working_seconds, 0.0)
-        seconds = max(reduced, busy + drains * self.drain_seconds) - ahead
+        seconds = self.stretch * max(reduced, busy + drains * self.drain_seconds) - ahead
         update, even = self.unreplayed.step_seconds, self.unreplayed.even_seconds
         return self.unreplayed._replace(
             step_seconds=max(float(seconds + update), 1e-12),
@@ -119,7 +118,7 @@ class Estimator:
         for point in points:
             strategy = self._staging.strategy(point, None)
             plain = strategy.model_copy(update={"recompute_modules": ()})
-            per_node, _ = _placement(strategy.mesh, self._problem.reach)
+            per_node, _ = placement(strategy.mesh, self._problem.reach)
             if probe := self.prober.probe(plain, "none", per_node):
                 times.append(probe.kernel_seconds * strategy.microbatches / strategy.pp)
         return min(times, default=0.0)
@@ -133,7 +132,7 @@ class Estimator:
 
     def _probes(self, point: Point, strategy: Strategy) -> dict[str, Probe] | None:
         """A probe for each mode of recomputation that the point's stages have."""
-        per_node, _ = _placement(strategy.mesh, self._problem.reach)
+        per_node, _ = placement(strategy.mesh, self._problem.reach)
         probes = {}
         for mode in modes_in(self._problem, point):
             if not (probe := self.prober.probe(strategy, mode, per_node)):
@@ -177,19 +176,13 @@ class Estimator:
         holds = np.array([[rank in home for home in stages.homes] for rank in range(strategy.pp)])
         state = holds @ [cost.state_bytes for cost in costs]
         probe = probes[stages.modes[0]]
-        hop_seconds, pipeline_bytes = _links(cluster, strategy, probe.boundary_bytes)
-        usable = cluster.room(probe.communicator_bytes + pipeline_bytes).usable_bytes
+        usable = cluster.room(
+            probe.communicator_bytes + pipeline_bytes(cluster, strategy)
+        ).usable_bytes
         resting = state + count * probe.feed_bytes
-        mirrored = _mirrored_seconds(cluster, strategy, probe) if len(stages.homes[0]) > 1 else 0.0
-        rate = max(probe.reduce_seconds, mirrored) / probe.state_bytes
-        timed = []
-        for at, (home, cost) in enumerate(zip(stages.homes, costs, strict=True)):
-            (*sending, bw), state_bytes, _ = cost
-            messages = ((at > 0) + (at < len(costs) - 1)) * hop_seconds
-            f, b, bi = (_beside_messages(each, messages, cluster, strategy) for each in sending)
-            timed.append(Stage(home[0], f, b, bi, bw, hop_seconds, state_bytes * rate))
+        timed = stages_of(cluster, strategy, probe, stages.homes, costs)
         room = tuple((usable - resting).tolist())
-        workload = Workload(tuple(timed), count, room, strategy.in_flight or math.inf)
+        workload = Workload(timed, count, room, strategy.in_flight or math.inf)
         # The end of the step grows with the state, of which the probe had only a few layers'.
         share = state / probe.state_bytes
         update = share.max() * probe.update_seconds + cluster.profile.host.step_seconds.value
@@ -206,7 +199,14 @@ class Estimator:
         )
         drain = probe.drain_seconds * min(share[0], 1)
         return _Pipeline(
-            stages, workload, unreplayed, resting, max(working), drain, probe.host_share
+            stages,
+            workload,
+            unreplayed,
+            resting,
+            max(working),
+            drain,
+            probe.host_share,
+            _COPYING if strategy.pp > 1 and "activations" in strategy.offload else 1.0,
         )
 
 
@@ -254,53 +254,3 @@ def _chained(costs: Sequence[PassCost]) -> PassCost:
     held = itertools.accumulate(kept[:-1], initial=0)
     peak = max(before + peak for before, peak in zip(held, peaks, strict=True))
     return PassCost(sum(seconds), sum(kept), peak, sum(exposed))
-
-
-@functools.lru_cache(maxsize=1024)
-def _placement(mesh: Mesh, devices_per_node: int) -> tuple[int, bool]:
-    """How many devices of a pipeline rank share a node, and whether the pipeline leaves it."""
-    on_first_node = mesh.stages() < devices_per_node
-    near = int(on_first_node[0].sum()) if mesh["pp"] > 1 else devices_per_node
-    if far := not on_first_node[-1, 0]:
-        # Where the ranks do not fill nodes evenly, some have their devices on two.
-        near = near if near == devices_per_node else math.gcd(near, devices_per_node)
-    return near, far
-
-
-def _links(cluster: Cluster, strategy: Strategy, nbytes: int) -> tuple[float, int]:
-    """What a probe lacks: the time of a message between stages, and the memory of the pipeline's
-    communicators on an inner rank."""
-    if strategy.pp == 1:
-        return 0.0, 0
-    near, far = _placement(strategy.mesh, cluster.reach(strategy.devices))
-    network = cluster.profile.network
-    intra = min(near, cluster.intra_node().devices_per_link)
-    inter = min(near, cluster.inter_node.devices_per_link) if far else 1
-    seconds = transfer_cost(cluster, "p2p", nbytes, Spread(2, 1 + far, 2 - far, intra, inter))
-    messages = [Use(sends=True), Use(receives=True)] * min(strategy.pp - 1, 2)
-    uses = [Use(collectives=True, light=True), *messages]  # the first is for the step's totals
-    held = sum(communicator_bytes(network.communicator, use, not far, far) for use in uses)
-    return seconds.total_seconds, round(held)
-
-
-def _beside_messages(
-    cost: PassCost, seconds: float, cluster: Cluster, strategy: Strategy
-) -> PassCost:
-    """A pass whose messages take so many `seconds`. For about half of that they run beside matmuls,
-    and take SMs from them unless some are reserved."""
-    if strategy.reserved_sms or not seconds:
-        return cost
-    lost = 1 - 1 / cluster.profile.interference.matmul.value
-    return cost._replace(seconds=cost.seconds + lost * min(seconds / 2, cost.seconds))
-
-
-def _mirrored_seconds(cluster: Cluster, strategy: Strategy, probe: Probe) -> float:
-    """To add up the probe's gradients with those of a second copy, at the pipeline's other end."""
-    near, far = _placement(strategy.mesh, cluster.reach(strategy.devices))
-    each = max(near // strategy.tp, 1)
-    intra = min(near, cluster.intra_node().devices_per_link)
-    inter = min(near, cluster.inter_node.devices_per_link) if far else 1
-    spread = Spread(2 * each, 1 + far, (2 - far) * each, intra, inter)
-    whole = transfer_cost(cluster, "all_reduce", probe.gradient_bytes, spread).total_seconds
-    # ZeRO scatters the gradients, and gathers weights of half their size.
-    return whole * (0.75 if strategy.zero else 1.0)

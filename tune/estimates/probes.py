@@ -23,6 +23,7 @@ from piper.schedules import slots
 from piper.schedules.auto.workload import PassCost
 from piper.schedules.strategy import Strategy
 from sim import Costs, Prediction, simulate
+from sim.events.topology import Topology
 from sim.frameworks.costs import costs_for
 from sim.frameworks.memory import savings_of, spared_by
 from sim.memory import Savings
@@ -48,11 +49,13 @@ class LayerCosts(NamedTuple):
     """What a layer, or what precedes or follows the layers, costs one device.
 
     `passes` are F, B, BI and BW, and `entries` is the length of a microbatch's part of the plan.
+    A microbatch's collectives fill the NICs for `network_seconds`.
     """
 
     passes: tuple[PassCost, ...]
     state_bytes: float
     entries: int
+    network_seconds: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +143,7 @@ class _PassTotals:
     waited: float = 0.0
     beside: float = 0.0
     kernels: float = 0.0
+    network: float = 0.0
     kept: int = 0
     peak: int = 0
     entries: int = 0
@@ -167,7 +171,9 @@ def _read(step: Prediction, costs: Costs, form: Short) -> Probe:
         f, b, *_ = steady = [passes[number, *key] for key in _STEADY]
         each = tuple(PassCost(p.seconds, p.kept, p.peak, hidden * p.waited) for p in steady)
         extra = savings.extra_bytes * (number == numbers[-1])
-        layers[number] = LayerCosts(each, state[number] + extra, f.entries + b.entries)
+        layers[number] = LayerCosts(
+            each, state[number] + extra, f.entries + b.entries, f.network + b.network
+        )
     ends = max(total("seconds", (_FIRST, "F"), (_LAST, "B")) - apart, 0.0)
     outside = step.step_seconds - costs.step_seconds - sum(p.seconds for p in passes.values())
     stalled = step.plans[0].host_seconds - costs.step_seconds
@@ -197,6 +203,7 @@ def _totals(
     """
     (plan,), footprints = step.program.plans, Footprints(step.expert_load)
     price = pricer(costs, step.optimizer_states, step.program)
+    topology = Topology(step.program, costs.cluster)
     spans = {span.entry: span for span in step.timeline.spans} if step.timeline else {}
     passes: dict[tuple[int, int, str], _PassTotals] = defaultdict(_PassTotals)
     totals, clock, moving_bytes, waiting = _PassTotals(), 0.0, 0, False
@@ -224,6 +231,9 @@ def _totals(
                 waiting |= isinstance(one, ir.Wait | ir.HostWait)
             elif staying.isdisjoint(effects_of(one).makes | effects_of(one).frees):
                 moving_bytes += change
+            if isinstance(one, ir.Collective) and counts[one] != 1:
+                spread = topology.route(one.channel, None).spread
+                totals.network += costs.communication(one, spread, step.expert_load).inter_seconds
             owners.append(totals)
         totals.entries += 1
         if (span := spans.get(entry)) and span.stream == ir.COMPUTE_STREAM:
@@ -267,14 +277,16 @@ def _state_bytes(plan: Plan, form: Short, staying: set[Buffer], states: float) -
 
 
 def _boundary_bytes(plan: Plan, form: Short, layer: int) -> int:
-    """The size of what the forward pass makes before `layer` and reads from there on."""
+    """The size of what the forward pass hands on to `layer` from the piece before it. Tables that
+    all layers read, such as the rotary ones, are not sent."""
     made: set[Buffer] = set()
     read: set[Buffer] = set()
+    before = max((piece for piece in form.piece_of_chunk if piece < layer), default=0)
     for one in _first_forward(plan):
         if isinstance(one, ir.Compute | ir.Collective) and one.origin.pass_ == "F":
-            if form.piece_of_chunk[one.origin.chunk] < layer:
+            if (piece := form.piece_of_chunk[one.origin.chunk]) == before:
                 made |= effects_of(one).makes
-            else:
+            elif piece >= layer:
                 read |= effects_of(one).uses
     return sum(buffer.nbytes() for buffer in made & read)
 

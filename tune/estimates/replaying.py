@@ -38,7 +38,10 @@ def replayed(workload: Workload, schedule: Any, virtual_stages: int | None) -> l
     growth = (longer - figures(few)) * (workload.microbatches - more) / (more - few)
     if schedule == AUTO:  # which keeps within its memory
         growth[2:] = 0
-    return list(longer + growth)
+    found = longer + growth
+    # Where messages take long, the first microbatches fill gaps and so add less than later ones.
+    found[:2] = np.maximum(found[:2], least_seconds(workload, schedule))
+    return list(found)
 
 
 def least_seconds(workload: Workload, schedule: Any) -> float:

@@ -25,6 +25,7 @@ _DEEPENED, _CLOSE = 7, 0.12
 _SECOND_CHANCES, _SPARABLE = 10, math.log(1.3)
 # Short of recomputing all, activations shrink to no less than one part in so many.
 _MOST_SAVED = 4
+_RESERVING = ("reserved_sms",)
 _SWEEPS, _LEAST_GAIN = 3, 0.002
 
 
@@ -80,9 +81,14 @@ class Starts:
         """For a longer search: every decision improved, in the layouts that may yet be the best."""
         firsts = {layout_of(p): p for p in sorted(points, key=self._doubt)[::-1]}
         ranked = sorted(firsts.values(), key=self._doubt)[:_DEEPENED]
-        close = [p for p in ranked if self._doubt(p) < self._doubt(ranked[0]) + _CLOSE]
+        # Where messages are slow, to reserve SMs for them gains more than all else.
+        piped = [point for point in ranked if point.get("pp", 1) != 1]
+        self._prepare([("_descent", point, _RESERVING) for point in piped])
+        ranked = [[*self._descent(p, _RESERVING * (p in piped)), p][0] for p in ranked]
+        least = min(map(self._doubt, ranked), default=0.0)
+        close = [point for point in ranked if self._doubt(point) < least + _CLOSE]
         self._prepare([("_descent", point, self._within_layout) for point in close])
-        return distinct(n for point in close for n in self._descent(point, self._within_layout))
+        return distinct(n for p in close for n in (*self._descent(p, self._within_layout), p))
 
     def rough(self, layouts: int) -> list[Point]:
         """The usual recipe in the layouts that have the most memory to spare, fastest first."""

@@ -10,6 +10,8 @@ from tune.space.points import Point, Space, distinct, key_of
 _SHORT_STEPS = (*DEGREES, "samples")
 # Reserved SMs cap each collective that has a stream of its own. They may pay only if these do not.
 _UNCAPPED = {"streams.reduce": COMPUTE_STREAM, "streams.gather": COMPUTE_STREAM, "streams.tp": None}
+_WITH_RESERVED = (_UNCAPPED, {**_UNCAPPED, "streams.ep": COMPUTE_STREAM})
+_WITHOUT_RESERVED = (dict.fromkeys(_WITH_RESERVED[-1]),)
 
 
 def layout_of(point: Point) -> tuple[Hashable, ...]:
@@ -39,8 +41,9 @@ class Neighbours:
             yield (moved := space.nearest({**point, name: value}))
             if moved is None or name in DEGREES:
                 continue
-            if name == "reserved_sms" and value:
-                yield space.nearest({**moved, **_UNCAPPED})
+            if name == "reserved_sms":
+                for streams in _WITH_RESERVED if value else _WITHOUT_RESERVED:
+                    yield space.nearest({**moved, **streams})
             for later in point:
                 if later != name and not space.alternatives(point, later, 1):
                     for other in space.alternatives(moved, later, 3):
