@@ -28,7 +28,7 @@ def main() -> None:
                 time.sleep(0.25)
         seconds = time.monotonic() - start
     print(
-        f"exit status {process.returncode} after {seconds:.0f} s, {sum(cpu_seconds.values()):.0f} "
+        f"exit status {process.returncode} after {seconds:.1f} s, {sum(cpu_seconds.values()):.0f} "
         f"s of CPU time and {peak_bytes / 1e9:.2f} GB in all processes"
     )
 

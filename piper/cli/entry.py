@@ -1,6 +1,7 @@
 """The console scripts."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -55,6 +56,7 @@ def _command() -> Iterator[None]:
         sys.exit(INTERRUPTED)
     finally:
         _close_standard_output()
+        gc.freeze()  # to collect a large model's plans at exit would take seconds
 
 
 def _one_driver() -> contextlib.AbstractContextManager[None]:
