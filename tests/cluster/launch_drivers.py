@@ -52,7 +52,8 @@ def private_ray():
                 "unchanged": before == (dict(os.environ), signal.getsignal(signal.SIGTERM)),
             }
         report["decoy_called"] = bool(select.select([decoy], [], [], 0)[0])
-    report["left"] = [process.pid for process in survivors(children)]
+    # The pool kills its processes' descendants, and does not wait for them to be gone.
+    report["left"] = [process.pid for process in survivors(children, seconds=5)]
     report["left"] += [folder] if Path(folder).exists() else []
     report["ray_running"] = ray.is_initialized()
     print(json.dumps(report))

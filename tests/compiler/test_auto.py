@@ -5,9 +5,12 @@ import json
 import pytest
 
 from piper import Strategy
+from piper.compiler.auto.prices import nominal_prices
+from piper.compiler.auto.probes import Probes
 from piper.compiler.compile import compile_subject
 from piper.errors import InputError
 from piper.ir.analysis.memory import peak_bytes
+from piper.ir.instructions import Communication
 from piper.schedules.families import FAMILIES
 from profiles import Cluster, load_profile
 from sim import FixedCosts, simulate
@@ -170,3 +173,19 @@ def test_stages_are_balanced_by_cost(fields, costs, layers):
 def test_refusals(fields, words):
     with pytest.raises(InputError, match=words):
         compile_subject(subject_of(), Strategy(**{"schedule": "auto", **fields}))
+
+
+def test_what_a_weight_gradient_gathers_again_counts_with_it():
+    def weight_seconds(sequence_parallel):
+        strategy = Strategy(pp=2, tp=2, microbatches=2, sequence_parallel=sequence_parallel)
+        model = subject_of()
+        stages, _ = Probes(model.model, model.form.samples, strategy, nominal_prices).stages([0, 1])
+        return stages[1].backward_weight.seconds
+
+    assert weight_seconds(True) >= 0.95 * weight_seconds(False)
+
+
+def test_a_later_stage_gathers_its_first_weights_before_its_input_comes():
+    program = compile_subject(subject_of(), Strategy(pp=2, dp=2, microbatches=2, zero=3))
+    moves = [one for one, _ in program.plans[1].entries if isinstance(one, Communication)]
+    assert moves[0].purpose == "gather"

@@ -86,3 +86,14 @@ def test_a_rank_with_a_heavy_stage_gets_a_light_one_beside_it():
     costs = [[1] * 10 + [6]] * 4
     first, second, third, last = partition(costs, [0, 1, 1, 0])
     assert (first, second + third, last) == (2, 8, 1)
+
+
+def test_messages_queue_on_their_link():
+    def seconds(link):
+        first, last = even(2, 8).stages
+        stages = first._replace(hop_seconds=5, link_seconds=link), last
+        return best_order(Workload(stages, 8, (math.inf,) * 2)).estimate.seconds
+
+    # The last microbatch leaves after the other seven, and goes there and back alone.
+    assert seconds(5) == 1 + 7 * 5 + 5 + 2 + 5 + 2
+    assert seconds(0) < 0.7 * seconds(5)

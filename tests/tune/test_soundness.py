@@ -110,6 +110,26 @@ def test_the_estimate_counts_what_mirrored_stages_send_each_other():
     assert estimator(point).step_seconds == pytest.approx(simulated.step_seconds, rel=0.2)
 
 
+@pytest.mark.parametrize(
+    ("keys", "wish"),
+    [
+        # The messages alone fill the network.
+        ({"model.name": "llama3-8b", "cluster.devices": 8}, {"pp": 2, "tp": 4}),
+        # They share it with the experts' tokens.
+        ({"model.name": "mixtral-8x7b"}, {"pp": 2, "tp": 4, "ep": 8, "streams.ep": "compute"}),
+    ],
+)
+def test_the_estimate_counts_messages_that_queue_on_a_thin_network(keys, wish):
+    thin = {"cluster.profile": "h100", "cluster.devices_per_node": 4, "cluster.inter_node_gbps": 25}
+    keys = SMALL | thin | {"model.seq_len": 4096, "train.global_batch": 16} | keys
+    with setting_of(load_job(None, keys)) as setting:
+        posed = setting.problem
+    wish |= {"cp": 1, "samples": 1, "zero": 1, "sequence_parallel": True, "schedule": "auto"}
+    point, estimator = strategy_space(posed).nearest(wish), Estimator(posed)
+    simulated = Evaluator(posed).predict(estimator.strategy(point))
+    assert estimator(point).step_seconds == pytest.approx(simulated.step_seconds, rel=0.1)
+
+
 def test_trials_correct_the_estimates_of_points_that_share_the_value_at_fault():
     posed = problem(4)
     space, estimator = strategy_space(posed), Estimator(posed)

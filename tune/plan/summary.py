@@ -40,7 +40,7 @@ def summary(plan: Plan, out: Path) -> Iterator[RenderableType]:
         yield from ("", *map(wrapped, sentences))
     if plan.options:
         yield f"\nThe page is {out / REPORT_FILE}. Each option's job file is beside it."
-    if others := other_jobs(plan, out):
+    if plan.options and (others := other_jobs(plan, out)):
         yield wrapped(f"Not from this plan, though in {out}: {', '.join(others)}.")
 
 
