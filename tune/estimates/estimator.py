@@ -27,6 +27,8 @@ PIPELINE_DECISIONS = (
 _SAFETY = 0.97
 # In a pipeline, the copies of offloaded activations hold up the passes more than in a probe.
 _COPYING = 1.1
+# The share of the time that is lost where links and devices are equally busy.
+_QUEUEING = 0.17
 # What the compiler will refuse is tried last, and its trial gives the reason.
 _REFUSED_SECONDS = 1e6
 
@@ -185,7 +187,10 @@ class Estimator:
         workload = Workload(timed, count, room, strategy.in_flight or math.inf)
         # The end of the step grows with the state, of which the probe had only a few layers'.
         share = state / probe.state_bytes
-        update = share.max() * probe.update_seconds + cluster.profile.host.step_seconds.value
+        syncs = holds @ [cost.sync_seconds for cost in costs] / (probe.sync_seconds or 1.0)
+        syncing = max(min(probe.sync_seconds - probe.reduce_seconds, probe.update_seconds), 0.0)
+        update = (syncs * syncing + share * (probe.update_seconds - syncing)).max()
+        update += cluster.profile.host.step_seconds.value + _queueing_seconds(workload)
         kept = sum(layer.passes[0].kept_bytes for layer in [*probes.values()][-1].layers[1:-2])
         working = [*map(workload.busy_seconds, range(strategy.pp))]
         unreplayed = StepEstimate(
@@ -197,7 +202,7 @@ class Estimator:
             count * sum(cost.entries for cost in costs),
             sum(working) / strategy.pp * _imbalance(probe, strategy.pp),
         )
-        drain = probe.drain_seconds * min(share[0], 1)
+        drain = probe.drain_seconds * min(syncs[0], 1)
         return _Pipeline(
             stages,
             workload,
@@ -208,6 +213,17 @@ class Estimator:
             probe.host_share,
             _COPYING if strategy.pp > 1 and "activations" in strategy.offload else 1.0,
         )
+
+
+def _queueing_seconds(workload: Workload) -> float:
+    """Where links are about as busy as the devices, each often waits for the other."""
+    links = [0.0] * workload.ranks
+    for stage, following in itertools.pairwise(workload.stages):
+        links[stage.rank] += stage.link_seconds
+        links[following.rank] += stage.link_seconds
+    working = max(map(workload.busy_seconds, range(workload.ranks)))
+    less, more = sorted((working, workload.microbatches * max(links)))
+    return _QUEUEING * less**2 / more if less else 0.0
 
 
 @functools.lru_cache(maxsize=1024)

@@ -62,11 +62,11 @@ def stages_of(
         hop.seconds * slowed + hop.inter_seconds * max(loads[rank].rivals for rank in pair)
         for hop, pair in zip(hops, pairs, strict=True)
     ]
+    turns = [*(min(loads[rank].turns for rank in pair) for pair in pairs), 1.0]
     # For about half of its time a message runs beside matmuls, and takes SMs unless it has its own.
     lost = 0.0 if strategy.reserved_sms else 1 - 1 / interference.matmul.value
     mirrored = _mirrored_seconds(cluster, strategy, probe) if len(homes[0]) > 1 else 0.0
-    rate = max(probe.reduce_seconds, mirrored) / probe.state_bytes
-    stages = []
+    stages: list[Stage] = []
     rows = zip(ranks, costs, [0.0, *moving], [*moving, 0.0], [*hops, TransferCost()], strict=True)
     for rank, cost, before, after, hop in rows:
         crowded, both = cost.network_seconds / 2 * loads[rank].messages, before + after
@@ -80,17 +80,23 @@ def stages_of(
             for each in sending
         )
         # On one stream, a rank's sends queue behind its receives too.
-        way, link = hop.latency_seconds + after, after * (2 if stream else 1)
-        stages.append(Stage(rank, f, b, bi, bw, way, cost.state_bytes * rate, link))
+        way, link = hop.latency_seconds + after, after * (2 if stream else 1) * turns[len(stages)]
+        reduce = max(
+            probe.reduce_seconds * cost.sync_seconds / (probe.sync_seconds or 1.0),
+            mirrored * cost.state_bytes / probe.state_bytes,
+        )
+        stages.append(Stage(rank, f, b, bi, bw, way, reduce, link))
     return tuple(stages)
 
 
 class _Load(NamedTuple):
     """The shares of the time for which a rank's NIC has `messages`, and has `rivals` of the rank's
-    own messages: its collectives, and the messages of other ranks."""
+    own messages: its collectives, and the messages of other ranks. Where they take `turns` instead,
+    the next message follows after so many times a message's time."""
 
     messages: float = 0.0
     rivals: float = 0.0
+    turns: float = 1.0
 
 
 def _loads(
@@ -111,7 +117,9 @@ def _loads(
     own = by_rank([0.0, *hop_seconds]) + by_rank([*hop_seconds, 0.0])
     sent, network = np.bincount(nodes, own)[nodes], by_rank([c.network_seconds for c in costs])
     busy = by_rank([sum(p.seconds - p.exposed_seconds for p in c.passes[:2]) for c in costs])
-    network *= strategy.schedule not in _IN_TURNS
+    if strategy.schedule in _IN_TURNS:
+        turns = (sent + network) / np.where(own, own, np.inf)
+        return [_Load(turns=max(each, 1.0)) for each in turns.tolist()]
     messages = collectives = np.zeros(strategy.pp)
     for _ in range(_ROUNDS):
         period = max((sent + network).max(), (busy + network * messages).max())
@@ -120,7 +128,7 @@ def _loads(
             np.minimum(sent * (1 + collectives) / period, 1.0),
         )
     rivals = collectives + messages * (1 - own / np.where(sent, sent, 1.0))
-    return [*map(_Load, (messages * (network > 0)).tolist(), rivals.tolist())]
+    return [*map(_Load, messages.tolist(), rivals.tolist())]
 
 
 def _longer(cost: PassCost, seconds: float) -> PassCost:

@@ -6,7 +6,7 @@ layer's kernels, communication or memory shows in the probe, with no code for th
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from piper.frameworks.strategies import as_run
 from piper.ir import instructions as ir
 from piper.ir.analysis.effects import effects_of
 from piper.ir.analysis.memory import Footprints, resting_bytes
+from piper.ir.bucket import Bucket
 from piper.ir.buffer import Buffer
 from piper.ir.plan import Plan
 from piper.schedules import slots
@@ -49,13 +50,15 @@ class LayerCosts(NamedTuple):
     """What a layer, or what precedes or follows the layers, costs one device.
 
     `passes` are F, B, BI and BW, and `entries` is the length of a microbatch's part of the plan.
-    A microbatch's collectives fill the NICs for `network_seconds`.
+    A microbatch's collectives fill the NICs for `network_seconds`. To reduce the gradients and
+    gather the weights once takes `sync_seconds`.
     """
 
     passes: tuple[PassCost, ...]
     state_bytes: float
     entries: int
     network_seconds: float
+    sync_seconds: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +70,8 @@ class Probe:
     of which the last `drain_seconds` follow the last pass. All else takes `update_seconds`. A
     microbatch has `feed_bytes` of input, and takes `boundary_bytes` from one layer to the next. For
     `host_share` of the time, a GPU waits for its host to launch kernels. A microbatch's kernels,
-    for the whole model and with nothing beside them, take `kernel_seconds`.
+    for the whole model and with nothing beside them, take `kernel_seconds`. `sync_seconds` is the
+    sum over the probe's own layers.
     """
 
     layers: tuple[LayerCosts, ...]
@@ -82,6 +86,7 @@ class Probe:
     host_share: float
     kernel_seconds: float
     gradient_bytes: int
+    sync_seconds: float
 
 
 class Prober:
@@ -157,6 +162,7 @@ def _read(step: Prediction, costs: Costs, form: Short) -> Probe:
     states = step.optimizer_states * (1 - savings.state_share)
     state = _state_bytes(plan, form, staying, states)
     resident = _state_bytes(plan, form, set(), states)
+    syncs = _by_piece(plan, form, _sync_seconds(step, costs))
     numbers = sorted({*form.stand_ins})
 
     def total(figure: str, *keys: tuple[int, str]) -> float:
@@ -172,7 +178,7 @@ def _read(step: Prediction, costs: Costs, form: Short) -> Probe:
         each = tuple(PassCost(p.seconds, p.kept, p.peak, hidden * p.waited) for p in steady)
         extra = savings.extra_bytes * (number == numbers[-1])
         layers[number] = LayerCosts(
-            each, state[number] + extra, f.entries + b.entries, f.network + b.network
+            each, state[number] + extra, f.entries + b.entries, f.network + b.network, syncs[number]
         )
     ends = max(total("seconds", (_FIRST, "F"), (_LAST, "B")) - apart, 0.0)
     outside = step.step_seconds - costs.step_seconds - sum(p.seconds for p in passes.values())
@@ -190,6 +196,7 @@ def _read(step: Prediction, costs: Costs, form: Short) -> Probe:
         0.0 if costs.host_computes else stalled / step.step_seconds,
         sum(passes[n, *key].kernels for n in form.stand_ins for key in _STEADY[:2]),
         sum(bucket.gradients.nbytes() for bucket in plan.buckets if bucket.gradients),
+        sum(syncs.values()),
     )
 
 
@@ -262,18 +269,38 @@ def _staying(plan: Plan) -> set[Buffer]:
 
 def _state_bytes(plan: Plan, form: Short, staying: set[Buffer], states: float) -> dict[int, float]:
     """What a device holds for each layer's parameters while other layers run."""
+    held = []
+    for b in plan.buckets:
+        own = _buffers(b) & {*plan.resident, *staying}
+        held.append(resting_bytes(replace(plan, buckets=(b,), resident=(*own,), feeds=()), states))
+    return _by_piece(plan, form, held)
+
+
+def _sync_seconds(step: Prediction, costs: Costs) -> list[float]:
+    """For each bucket. Experts have fewer replicas than the rest, so this is not as their size."""
+    (plan,), price = step.program.plans, pricer(costs, step.optimizer_states, step.program)
+    seconds: dict[Buffer, float] = defaultdict(float)
+    for one in dict.fromkeys(one for one, microbatch in plan.entries if microbatch is None):
+        if isinstance(one, ir.Collective):
+            seconds[one.source.buffer] += price(0, one)
+    return [sum(seconds[buffer] for buffer in _buffers(bucket)) for bucket in plan.buckets]
+
+
+def _buffers(b: Bucket) -> set[Buffer]:
+    parts = (b.weights, b.owned_weights, b.master, b.gradients, b.owned_gradients)
+    return {part.buffer for part in parts if part}
+
+
+def _by_piece(plan: Plan, form: Short, amounts: Sequence[float]) -> dict[int, float]:
+    """Share an amount for each bucket among the pieces that first read its parameters."""
     chunks = [*zip(form.model.chunks, form.piece_of_chunk, strict=True)]
     first_readers = {name: number for chunk, number in chunks[::-1] for name in chunk.inputs}
-    held: dict[int, float] = defaultdict(float)
-    for b in plan.buckets:
-        parts = (b.weights, b.owned_weights, b.master, b.gradients, b.owned_gradients)
-        own = {part.buffer for part in parts if part} & {*plan.resident, *staying}
-        alone = replace(plan, buckets=(b,), resident=(*own,), feeds=())
-        nbytes = resting_bytes(alone, states)
-        numel = sum(member.numel for member in b.members) or 1
-        for member in b.members:
-            held[first_readers[member.name]] += nbytes * member.numel / numel
-    return held
+    shares: dict[int, float] = defaultdict(float)
+    for bucket, amount in zip(plan.buckets, amounts, strict=True):
+        numel = sum(member.numel for member in bucket.members) or 1
+        for member in bucket.members:
+            shares[first_readers[member.name]] += amount * member.numel / numel
+    return shares
 
 
 def _boundary_bytes(plan: Plan, form: Short, layer: int) -> int:

@@ -24,11 +24,11 @@ from tune.space.staging import lighter
 
 # The first turns go to different layouts. Then a round repeats.
 _OPENING = ("best", "layout", "layout", "outline", "layout", "best", "outline", "best", "layout")
-_ROUND = ("best", "bold", "outline", "best", "lean", "bold", "layout", "best", "sampled", "lean")
+_ROUND = ("best", "bold", "outline", "best", "lean", "regime", "layout", "best", "sampled", "lean")
 # Each estimate is moved at random by up to this share, so that close seconds get their turns.
 _JITTER = 0.002
 # A turn counts on a point being faster than expected, by so many standard deviations.
-_HOPE = {"best": 0.6, "bold": 1.8}
+_HOPE = {"best": 0.6, "bold": 1.8, "layout": 1.8}
 # A point with just the estimate of an earlier one is likely to be as good as the same.
 _SAME = 0.015
 # The limits of the "lean" turns, as shares of the way from the leanest strategy up to the best.
@@ -42,6 +42,8 @@ _ENTRIES_PER_PERCENT = 50_000
 # A turn looks at only so many neighbours of the best trials, since each needs a probe.
 _PROBED_NEIGHBOURS, _UNPROBED_NEIGHBOURS = 3, 60
 _CLIMBS, _LEANEST = 2, 4
+# The neighbours of the best trials of so many other regimes are looked at too.
+_RIVALS = 2
 
 
 class GuidedSampler(BaseSampler):
@@ -139,10 +141,12 @@ class GuidedSampler(BaseSampler):
         estimates = map(self._estimator, (*pending, *(trial.point for trial in trials)))
         known = {each.step_seconds for each in estimates if each and self._estimator.informed}
 
+        hope = _HOPE.get(kind if number >= len(_OPENING) else "best", _HOPE["best"])
+
         def score(point: Point) -> float:
             seconds, fullness, doubt = expect(point)
             estimate = self._estimator(point) or StepEstimate()
-            jitter = _JITTER * draws.uniform(-1, 1) - _HOPE.get(kind, _HOPE["best"]) * doubt
+            jitter = _JITTER * draws.uniform(-1, 1) - hope * doubt
             misfit = np.logaddexp(0, 1.7 * (fullness - most_full) / _MEMORY_ERROR)
             effort = estimate.entries / (100 * _ENTRIES_PER_PERCENT)
             effort += _SAME * (estimate.step_seconds in known and kind != "lean")
@@ -169,7 +173,8 @@ class GuidedSampler(BaseSampler):
         ]
         if number >= len(_OPENING) and self._estimator.informed:
             pool += self._deeper
-            pool += (n for centre in centres[:1] for n in self._neighbours.of(centre))
+            around = (*centres[:1], *_rivals(trials, centres))
+            pool += (n for centre in around for n in self._neighbours.of(centre))
         best: list[Point] = []
         for _ in range(_CLIMBS + 1):
             new = [point for point in distinct(pool) if is_new(point)]
@@ -187,14 +192,18 @@ class GuidedSampler(BaseSampler):
         pending: Sequence[Point],
         seen: set[tuple[Hashable, ...]],
     ) -> Callable[[Point], bool]:
-        """A "layout" or "outline" turn must propose one that has not been tried."""
-        if kind not in ("layout", "outline"):
+        """A "layout", "outline" or "regime" turn must propose one that has not been tried."""
+        marks: dict[str, Callable[[Point], Hashable]] = {
+            "layout": layout_of,
+            "outline": self._outline,
+            "regime": lambda point: (_regime(point), point.get("schedule")),
+        }
+        if not (mark := marks.get(kind)):
             return lambda point: key_of(point) not in seen
         timed = sorted((t for t in trials if t.predicted), key=lambda trial: trial.seconds)
         tried = [*(trial.point for trial in timed), *pending]
         if kind == "layout" and len(seen) >= len(_OPENING):
             tried = tried[:1]
-        mark = layout_of if kind == "layout" else self._outline
         taken = set(map(mark, tried))
         return lambda point: mark(point) not in taken and key_of(point) not in seen
 
@@ -248,3 +257,17 @@ class GuidedSampler(BaseSampler):
 
     def _seed_of(self, number: int) -> int:
         return (self._seed * 1_000_003 + number) % 2**32
+
+
+def _regime(point: Point) -> Hashable:
+    """Estimates compare points well only if these are the same."""
+    overlaps = (point.get(name) for name in ("streams.tp", "streams.ep"))
+    return (*layout_of(point), *overlaps, bool(point.get("reserved_sms")))
+
+
+def _rivals(trials: Sequence[Trial], centres: Sequence[Point]) -> list[Point]:
+    """The fastest trial of each regime but that of the first centre."""
+    firsts: dict[Hashable, Point] = {}
+    for trial in sorted((t for t in trials if t.predicted), key=lambda trial: trial.seconds):
+        firsts.setdefault(_regime(trial.point), trial.point)
+    return [at for regime, at in firsts.items() if regime != _regime(centres[0])][:_RIVALS]

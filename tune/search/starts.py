@@ -1,5 +1,6 @@
 """Where a search begins: what an expert would try, improved as far as the estimates can tell."""
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -88,7 +89,19 @@ class Starts:
         least = min(map(self._doubt, ranked), default=0.0)
         close = [point for point in ranked if self._doubt(point) < least + _CLOSE]
         self._prepare([("_descent", point, self._within_layout) for point in close])
-        return distinct(n for p in close for n in (*self._descent(p, self._within_layout), p))
+        paths = [[*self._descent(point, self._within_layout), point] for point in close]
+        best = sorted((path[0] for path in paths), key=self._doubt)[:_FOLLOWED_LAYOUTS]
+        return distinct(itertools.chain(*paths, *map(self._made_to_fit, best)))
+
+    def _made_to_fit(self, point: Point) -> list[Point]:
+        """A change that is faster and a little too large may fit after another."""
+        near = self._neighbours.of(point, self._within_layout)
+        large = (each for each in near if 0 < self._fullness(each) < _SPARABLE / 2)
+        faster = min(large, key=self._seconds, default=point)
+        if self._seconds(faster) >= (1 - 5 * _LEAST_GAIN) * self._seconds(point):
+            return []
+        same = [name for name in self._within_layout if faster[name] == point[name]]
+        return self._descent(faster, same)
 
     def rough(self, layouts: int) -> list[Point]:
         """The usual recipe in the layouts that have the most memory to spare, fastest first."""
