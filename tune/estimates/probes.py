@@ -106,6 +106,7 @@ class Prober:
             pp=1,
             microbatches=len(_MICROBATCHES),
             stage_layers=None,
+            mesh_order=(*(axis for axis in strategy.mesh_order if axis != "pp"), "pp"),
             recompute=recompute,
             **({"recompute_layers": None, "recompute_every": 1} if recompute == "none" else {}),
             streams={kind: name for kind, name in strategy.streams.items() if kind != "pp"},

@@ -39,7 +39,10 @@ class Expected(NamedTuple):
 class Expectation:
     def __init__(self, space: Space, estimator: Estimator, trials: Sequence[Trial]) -> None:
         self._decisions, self._estimator = space.open_decisions, estimator
-        self._weights = np.array([1.0 if each.major else _MINOR for each in self._decisions])
+        weights = [1.0 if each.major else _MINOR for each in self._decisions]
+        counts = [len(each.choices) for each in self._decisions]
+        self._total, self._weights = sum(weights), np.repeat(weights, counts)
+        self._firsts = np.cumsum([0, *counts])[:-1]
         # A trial that was too slow to simulate still has a bound.
         timed = [(t.point, t.seconds if t.predicted else t.least_seconds) for t in trials]
         self._seconds = self._fitted(
@@ -62,21 +65,25 @@ class Expectation:
         return math.log(estimate.step_seconds), estimate.fullness
 
     def _codes(self, point: Point) -> Any:
-        return np.array([each.choices.index(point[each.name]) for each in self._decisions])
+        """A 1 for each of the point's values, among the choices of all decisions."""
+        codes = np.zeros(len(self._weights))
+        indices = [each.choices.index(point[each.name]) for each in self._decisions]
+        codes[self._firsts + np.array(indices, int)] = 1
+        return codes
 
     def _covariance(self, rows: Any, codes: Any) -> Any:
-        apart = (rows != codes) @ self._weights
-        shared = _OF_VALUE**2 * (self._weights.sum() - apart)
-        return _COMMON**2 + shared + _OF_COMBINATION**2 * np.exp(-_APART * apart)
+        shared = rows @ (codes * self._weights).T
+        apart = self._total - shared
+        return _COMMON**2 + _OF_VALUE**2 * shared + _OF_COMBINATION**2 * np.exp(-_APART * apart)
 
     def _fitted(self, found: Sequence[tuple[Point, float]]) -> "_Fit":
         rows = np.array([self._codes(point) for point, _ in found])
-        rows = rows.reshape(len(found), len(self._decisions))
+        rows = rows.reshape(len(found), len(self._weights))
         errors = np.array([error for _, error in found])
         usual = float(np.median(errors)) if found else 0.0
         if self._estimator.informed:
             errors = errors.clip(usual - _GREATEST, usual + _GREATEST)
-        covariance = self._covariance(rows[:, None], rows) + _OF_POINT**2 * np.eye(len(found))
+        covariance = self._covariance(rows, rows) + _OF_POINT**2 * np.eye(len(found))
         inverse = np.linalg.inv(covariance)
         weights = inverse @ (errors - usual)
         # Where the estimates have been far off, more may be hoped of what has not been tried.

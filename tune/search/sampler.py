@@ -111,7 +111,9 @@ class GuidedSampler(BaseSampler):
         kind = _OPENING[number] if number < len(_OPENING) else _ROUND[number % len(_ROUND)]
         if kind == "sampled" and trials:
             tpe = TPESampler(seed=self._seed_of(number), n_startup_trials=1, constant_liar=False)
-            params = tpe.sample_relative(study, study.trials[-1], self._codec.distributions)
+            params = tpe.sample_relative(
+                study, study.get_trials(deepcopy=False)[-1], self._codec.distributions
+            )
             point = self._space.nearest(self._codec.point(params))
             if point and key_of(point) not in seen and self._worth_a_trial(point):
                 return point
