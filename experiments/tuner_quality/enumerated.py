@@ -34,6 +34,12 @@ SEEDS = range(5)
 _DRAWS = 1000
 _ONE_DETAIL = {"prefetch": [1], "reshard": ["pass"], "mesh_order": [["tp", "dp", "pp"]]}
 _ONE_DETAIL |= {"streams": [{}], "bucket_mib": [256.0]}  # type: ignore[dict-item]
+_PLAIN: dict[str, Any] = {
+    "cp": [1],
+    "reserved_sms": [0],
+    "offload": [[]],
+    "recompute_modules": [[]],
+}
 _FAMILIES = ["1f1b", "gpipe", "zerobubble", "zb_v", "dualpipe", "dualpipev"]
 SPACES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     # Memory decides: most strategies do not fit.
@@ -122,7 +128,8 @@ def gaps(
 
 def row(name: str, cache: Path | None) -> str:
     keys, listed = SPACES[name]
-    job = load_job(None, keys | {f"search.{field}": values for field, values in listed.items()})
+    fields = {f"search.{field}": values for field, values in (_PLAIN | listed).items()}
+    job = load_job(None, keys | fields)
     with setting_of(job) as setting:
         problem = setting.problem
     stored = StoredEvaluator(problem, cache and cache / f"{name}.pickle")

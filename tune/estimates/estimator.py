@@ -13,7 +13,8 @@ from piper.errors import InputError, PlanError
 from piper.schedules.auto.workload import PassCost, Workload
 from piper.schedules.strategy import Strategy
 from tune.estimates.messages import pipeline_bytes, placement, stages_of
-from tune.estimates.probes import LayerCosts, Probe, Prober
+from tune.estimates.probes import Prober
+from tune.estimates.reading import LayerCosts, Probe
 from tune.estimates.replaying import least_seconds, replayed
 from tune.space.points import Point, key_of
 from tune.space.problem import Problem

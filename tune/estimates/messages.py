@@ -16,7 +16,7 @@ from piper.schedules.strategy import Strategy
 from profiles import Cluster
 from profiles.collectives import Spread, TransferCost, transfer_cost
 from profiles.communicators import communicator_bytes
-from tune.estimates.probes import LayerCosts, Probe
+from tune.estimates.reading import LayerCosts, Probe
 
 _ROUNDS = 3
 # In these a rank waits for its messages, so they seldom meet its collectives.
@@ -66,9 +66,9 @@ def stages_of(
     # For about half of its time a message runs beside matmuls, and takes SMs unless it has its own.
     lost = 0.0 if strategy.reserved_sms else 1 - 1 / interference.matmul.value
     mirrored = _mirrored_seconds(cluster, strategy, probe) if len(homes[0]) > 1 else 0.0
-    stages: list[Stage] = []
-    rows = zip(ranks, costs, [0.0, *moving], [*moving, 0.0], [*hops, TransferCost()], strict=True)
-    for rank, cost, before, after, hop in rows:
+    stages = []
+    sides = zip([0.0, *moving], [*moving, 0.0], [*hops, TransferCost()], turns, strict=True)
+    for rank, cost, (before, after, hop, turn) in zip(ranks, costs, sides, strict=True):
         crowded, both = cost.network_seconds / 2 * loads[rank].messages, before + after
         *sending, bw = cost.passes
         f, b, bi = (
@@ -80,7 +80,7 @@ def stages_of(
             for each in sending
         )
         # On one stream, a rank's sends queue behind its receives too.
-        way, link = hop.latency_seconds + after, after * (2 if stream else 1) * turns[len(stages)]
+        way, link = hop.latency_seconds + after, after * (2 if stream else 1) * turn
         reduce = max(
             probe.reduce_seconds * cost.sync_seconds / (probe.sync_seconds or 1.0),
             mirrored * cost.state_bytes / probe.state_bytes,

@@ -21,9 +21,10 @@ from piper.progress import notes_once, progress
 from piper.text import seconds_text
 from tune.candidates import Candidate
 from tune.plan.clusters import Clusters, state_of
-from tune.plan.fitting import smallest, too_few
+from tune.plan.fitting import smallest
 from tune.plan.options import Option, Unfit
 from tune.plan.outages import Outages
+from tune.plan.shortfalls import too_few
 from tune.search.loop import Budget, search
 from tune.search.processes import Processes, packed, room_for_processes
 from tune.space.problem import Problem
