@@ -14,10 +14,12 @@ from tune.search import pool
 from tune.search.evaluate import Evaluator
 from tune.search.expectation import Expectation
 from tune.search.loop import Budget, search
+from tune.search.starts import Starts
 from tune.search.steady import short_counts
 from tune.search.trials import Bar, Trial, run_trial
 from tune.setting import setting_of
 from tune.space.decisions import strategy_space
+from tune.space.neighbours import Neighbours
 
 SMALL = {"model.layers": 4, "cluster.devices": 16, "train.global_batch": 32}
 THIN = {
@@ -43,6 +45,21 @@ def best_seconds(keys, trials, seed=0):
 def test_a_free_search_keeps_up_with_one_that_is_told_the_layout(keys, fixed):
     told = best_seconds(SMALL | keys | fixed, 8)
     assert best_seconds(SMALL | keys, 20, seed=1) <= 1.01 * told
+
+
+def test_a_layout_without_a_pipeline_is_not_dropped_for_its_first_try():
+    keys = {"model.name": "qwen3-30b-a3b", "model.layers": 5, "model.seq_len": 8192}
+    keys |= {"cluster.profile": "a100", "cluster.devices": 32, "cluster.devices_per_node": 4}
+    keys |= {"cluster.inter_node_gbps": 400, "train.global_batch": 64}
+    with setting_of(load_job(None, keys)) as setting:
+        posed = setting.problem
+    starts = Starts(posed, Neighbours(strategy_space(posed)), estimator := Estimator(posed))
+
+    def best(points):
+        return min(points, key=lambda point: estimator(point).step_seconds)
+
+    assert best(fast := starts.fast())["pp"] > 1
+    assert best(starts.deeper(fast))["pp"] == 1
 
 
 def test_a_search_that_is_cut_short_says_so_and_beats_a_first_guess():

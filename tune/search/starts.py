@@ -21,6 +21,8 @@ _DRAWN_LAYOUTS, _FOLLOWED_LAYOUTS = 8, 3
 _IMPROVED = (6, 3, 1)
 # A longer search improves all in so many layouts, if they are within this share of the best.
 _DEEPENED, _CLOSE = 7, 0.12
+# The same for layouts without a pipeline.
+_FLAT, _HIDDEN = 2, 0.5
 # So many more points have their pipeline improved, if that could make them the best. Another order
 # or cut may save this much memory.
 _SECOND_CHANCES, _SPARABLE = 10, math.log(1.3)
@@ -88,6 +90,9 @@ class Starts:
         ranked = [[*self._descent(p, _RESERVING * (p in piped)), p][0] for p in ranked]
         least = min(map(self._doubt, ranked), default=0.0)
         close = [point for point in ranked if self._doubt(point) < least + _CLOSE]
+        # Without a pipeline, much of the state's traffic can be hidden that a first try exposes.
+        flat = [p for p in sorted(firsts.values(), key=self._doubt) if p.get("pp", 1) == 1]
+        close = distinct([*close, *(p for p in flat[:_FLAT] if self._doubt(p) < least + _HIDDEN)])
         self._prepare([("_descent", point, self._within_layout) for point in close])
         paths = [[*self._descent(point, self._within_layout), point] for point in close]
         best = sorted((path[0] for path in paths), key=self._doubt)[:_FOLLOWED_LAYOUTS]
