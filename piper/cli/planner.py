@@ -10,6 +10,7 @@ from piper.cli.flags import JOB_FLAGS, STRATEGY_FLAGS, Flag, numbers, option
 from piper.cli.output import Report
 from piper.cli.requests import Request
 from piper.errors import InputError
+from piper.progress import note
 from tune.defaults import MTBF_HOURS, PLAN_OUT, PLAN_TRIALS, RESTART_MINUTES
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ def _job(request: Request, profile: str | None, sizes: list[int], several: bool)
 
         own = tables_of(request.file, {})[0]["cluster"].get("profile", "" if several else profile)
         if Path(own).name.lower() != Path(profile).name.lower():
+            note(f"The job's price_per_hour is not taken for {profile}, which it does not name.")
             return job.changed(cluster={"price_per_hour": None})
     return job
 

@@ -202,4 +202,5 @@ def test_one_price_is_not_taken_for_two_kinds_and_shared_hardware_is_named():
     assert [each["cost"] for each in found["options"]] == [None, None]
     assert any("Every kind of GPU here has memory_gib = 40" in note for note in found["notes"])
     assert "fewest GPU-hours" in Path("piper-out/plan/report.html").read_text()
+    assert "price_per_hour is not taken for a100" in call(planner, *RUN, *kinds).stderr
     assert "a100-1.toml" in call(planner, *RUN, "--profile", "h100", "--devices", 1).stdout
