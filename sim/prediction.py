@@ -1,7 +1,7 @@
 """What a simulation says about a step."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from piper.frameworks.catalogue import Framework
@@ -43,7 +43,11 @@ class Timeline:
     spans: tuple[Span, ...]
     critical_path: tuple[Span, ...]
     memory: tuple[tuple[tuple[float, int], ...], ...]
-    alive_at_peak: tuple[tuple[Alive, ...], ...]
+    holdings: tuple[Callable[[], tuple[Alive, ...]], ...] = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def alive_at_peak(self) -> tuple[tuple[Alive, ...], ...]:
+        return tuple(holding() for holding in self.holdings)
 
 
 @dataclass(frozen=True)

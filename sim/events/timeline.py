@@ -1,5 +1,6 @@
 """A timeline from what the devices noted as they ran."""
 
+import functools
 from collections.abc import Sequence
 
 from piper.ir.plan import Program
@@ -47,8 +48,9 @@ def timeline_of(
         spans=tuple(sorted(spans)),
         critical_path=tuple(reversed(path)),
         memory=tuple(map(_memory, traces, peaks)),
-        alive_at_peak=tuple(
-            alive_at_peak(plan, held, load, states, less) for plan, held, less in alive
+        holdings=tuple(
+            functools.partial(alive_at_peak, plan, held, load, states, less)
+            for plan, held, less in alive
         ),
     )
 
