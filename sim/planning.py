@@ -35,8 +35,8 @@ def compile_for_cluster(
     """Verified plans. Only `schedule = "auto"` depends on the cluster.
 
     It gives the fastest plans found that fit, or else the leanest. Its own best orders and the
-    named families are simulated against each other, unless `quick`. `costs` takes the place of the
-    profile's prices.
+    named families are simulated against each other, unless `quick`, which only checks that
+    overlapped slots pay. `costs` takes the place of the profile's prices.
     """
     return verified(
         draft_for_cluster(subject, strategy, cluster, optimizer_states, costs=costs, quick=quick)
@@ -67,7 +67,8 @@ def draft_for_cluster(
         strategy,
         functools.partial(pricer, costs, optimizer_states),
         planner.Limit(lambda program: room_for(program, cluster).usable_bytes, optimizer_states),
-        None if quick else step_seconds,
+        step_seconds,
+        quick,
     )
 
 

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from piper.directives.partition import partition
-from piper.schedules.auto.search import best_order, family_orders, own_orders
+from piper.schedules.auto.search import best_order, close_orders, family_orders, own_orders
 from piper.schedules.auto.workload import PassCost, Stage, Workload
 from piper.schedules.families import build
 
@@ -34,6 +34,16 @@ def drawn(seed):
     room = tuple(nbytes * rng.choice([1, 1.5, 3, math.inf]) for nbytes in least)
     in_flight = math.inf if mirrored else rng.choice([1, 2.5, math.inf])
     return Workload(tuple(stages), rng.randint(2, 9), room, in_flight, mirrored)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_close_orders_differ_and_fit(seed):
+    every = close_orders(workload := drawn(seed))
+    assert every and len({str(found.order) for found in every}) == len(every)
+    for found in every:
+        build(found.builder, workload.ranks, workload.microbatches)
+        assert found.estimate.fits(workload)
+        assert 1 <= (found.estimate.seconds or 1) / (every[0].estimate.seconds or 1) <= 1.04
 
 
 @pytest.mark.parametrize("seed", range(150))

@@ -14,7 +14,14 @@ from piper.compiler.programs import probe_of
 from piper.ir.analysis.memory import ADAM_STATES, peak_bytes, resting_bytes
 from piper.ir.model import Model
 from piper.ir.plan import Program
-from piper.schedules.auto.search import Found, family_orders, own_order, own_orders
+from piper.schedules.auto.search import (
+    TOLERANCE,
+    Found,
+    close_orders,
+    family_orders,
+    own_order,
+    own_orders,
+)
 from piper.schedules.auto.workload import Workload
 from piper.schedules.strategy import Strategy
 
@@ -26,6 +33,9 @@ Judge = Callable[[Program], float]
 _RETRIES = 4
 # Plans are compiled, to be sure, if their passes are estimated at up to this multiple of the room.
 _DOUBT = 1.05
+# A judge also times up to so many orders that are close to the best, or plans of so many entries.
+_CLOSE_ORDERS, _CLOSE_ENTRIES = 12, 100_000
+_DOUBTED_ENTRIES = 20_000
 
 
 @dataclass(frozen=True)
@@ -47,12 +57,15 @@ def plan_auto(
     prices: Prices,
     limit: Limit | None = None,
     judge: Judge | None = None,
+    quick: bool = False,
 ) -> Program:
     """The fastest plans found within `limit`, or else the leanest; not yet verified. With no limit,
     a device keeps the activations of as many microbatches as there are pipeline ranks.
 
     Candidates are compiled in order of their estimates. Without a `judge`, the first that fits is
-    taken. With one, each is timed until the estimates, which err low, cannot beat the best.
+    taken. With one, each is timed until the estimates, which err low, cannot beat the best. If
+    the plans are short, orders with about the same estimate are timed as well. A `quick` judge
+    only decides whether a short plan is faster without its overlapped slots.
     """
     probes = Probes(model, global_batch, strategy, prices)
     layouts = list(own_layouts(probes))
@@ -61,10 +74,10 @@ def plan_auto(
     if limit is None and strategy.in_flight is None:
         capped = strategy.model_copy(update={"in_flight": max(layouts[0].homes) + 1})
         probes = replace(probes, strategy=capped)
-    if judge:
+    if judge and not quick:
         # Mirrors must sum their gradients, and it takes a judge to tell whether that pays.
         layouts.extend(mirrored_layouts(probes, layouts[0]))
-    return _Planner(probes, limit or Limit(), judge).best(layouts)
+    return _Planner(probes, limit or Limit(), judge, quick or not judge).best(layouts)
 
 
 def sample_program(model: Model, global_batch: int, strategy: Strategy) -> Program:
@@ -101,23 +114,27 @@ class _CandidateOrder:
 class _Planner:
     """A best-first search. Each piece of work is queued at the least time that it could lead to."""
 
-    def __init__(self, probes: Probes, limit: Limit, judge: Judge | None) -> None:
+    def __init__(self, probes: Probes, limit: Limit, judge: Judge | None, quick: bool) -> None:
         self._probes, self._strategy = probes, probes.strategy
-        self._limit, self._judge = limit, judge
+        self._limit, self._judge, self._quick = limit, judge, quick
         self._queue: list[tuple[float, int, Callable[[], None]]] = []
         self._serial = itertools.count()
         self._candidates: list[_CandidateOrder] = []
         self._best: Program | None = None
         self._least_seconds = math.inf
+        self._timed: list[tuple[float, _CandidateOrder]] = []
 
     def best(self, layouts: list[StageLayout]) -> Program:
         for layout in layouts:
             self._add_layout(layout, own=True)
-            if self._judge:
+            if not self._quick:
                 for other in default_cuts(self._probes, layout):
                     self._add_layout(other, own=False)
         while self._queue and self._queue[0][0] < self._least_seconds:
             heapq.heappop(self._queue)[2]()
+        if self._judge and self._best and not self._quick and self._strategy.pp > 1:
+            count = min(_CLOSE_ORDERS, _CLOSE_ENTRIES // _entries(self._best))
+            self._try_close_orders(self._judge, count)
         return self._best or self._compiled(min(self._candidates, key=_shortfall))
 
     def _later(self, seconds: float, work: Callable[[], None]) -> None:
@@ -159,18 +176,46 @@ class _Planner:
             self._later(seconds, lambda: self._try(candidate))
 
     def _try(self, candidate: _CandidateOrder) -> None:
-        program, states = self._compiled(candidate), self._limit.optimizer_states
-        plans = list(program.plans)
+        overlaps = candidate.found.overlaps
+        if self._quick and self._best and overlaps:
+            return
+        program = self._compiled(candidate)
+        if max(over := self._excess_bytes(candidate, program)) > 0:
+            self._retry(candidate, over)
+            return
+        # Where the network is the limit, overlapped slots hide far less than their estimates say.
+        is_doubted = overlaps and _entries(program) <= _DOUBTED_ENTRIES
+        if self._judge and (not self._quick or is_doubted or self._best):
+            self._time(candidate, program, self._judge(program), self._least_seconds)
+        else:
+            self._best = program
+        if self._quick and not (self._judge and is_doubted):
+            self._queue.clear()
+
+    def _try_close_orders(self, judge: Judge, count: int) -> None:
+        """Estimates do not see messages and collectives slow each other, which moves a step by a
+        few percent. These orders take what memory there is, so they must clearly win."""
+        seconds, best = min(self._timed, key=lambda pair: pair[0])
+        timed = [each.found.order for _, each in self._timed if each.setting is best.setting]
+        orders = close_orders(best.setting.workload) if count else []
+        for found in [found for found in orders if found.order not in timed][:count]:
+            program = self._compiled(candidate := _CandidateOrder(best.setting, found))
+            if max(self._excess_bytes(candidate, program)) <= 0:
+                bar = min(self._least_seconds, seconds * (1 - TOLERANCE))
+                self._time(candidate, program, judge(program), bar)
+
+    def _time(
+        self, candidate: _CandidateOrder, program: Program, seconds: float, bar: float
+    ) -> None:
+        self._timed.append((seconds, candidate))
+        if seconds < bar:
+            self._best, self._least_seconds = program, seconds
+
+    def _excess_bytes(self, candidate: _CandidateOrder, program: Program) -> list[float]:
+        plans, limit = list(program.plans), self._limit.bytes_for(program)
         if candidate.setting.workload.mirrored:
             plans.sort(key=lambda plan: plan.devices)
-        limit = self._limit.bytes_for(program)
-        over = [peak_bytes(plan, 1.0, states) - limit for plan in plans]
-        if max(over) > 0:
-            self._retry(candidate, over)
-        elif self._judge is None:
-            self._best, self._least_seconds = program, -math.inf
-        elif (seconds := self._judge(program)) < self._least_seconds:
-            self._best, self._least_seconds = program, seconds
+        return [peak_bytes(plan, 1.0, self._limit.optimizer_states) - limit for plan in plans]
 
     def _retry(self, candidate: _CandidateOrder, over: list[float]) -> None:
         setting = candidate.setting
@@ -199,3 +244,7 @@ class _Planner:
 def _shortfall(candidate: _CandidateOrder) -> tuple[float, float]:
     excess = max(peak - room for peak, room in candidate.peaks_and_rooms)
     return excess, candidate.found.estimate.seconds
+
+
+def _entries(program: Program) -> int:
+    return sum(len(plan.entries) for plan in program.plans)

@@ -35,7 +35,11 @@ _POLICIES = (
 _PASSES = 24_000
 _LEAST_POLICIES = 3
 # Orders whose times differ by less than this share are told apart by other merits.
-_TOLERANCE = 0.002
+TOLERANCE = 0.002
+# Messages that share their link with collectives take up to so many times as long.
+_DELAYS = (1.0, 1.5)
+# An order may be faster than the best estimate's, if its own is at most this share behind.
+_CLOSE = 0.04
 
 
 class Found(NamedTuple):
@@ -78,9 +82,26 @@ def own_orders(workload: Workload) -> list[Found]:
 
 
 def own_order(workload: Workload, overlap: bool) -> Found:
-    passes = 3 * len(workload.stages) * workload.microbatches
-    policies = _POLICIES[: max(_LEAST_POLICIES, _PASSES // passes)]
-    return _search(workload, [policy._replace(overlap=overlap) for policy in policies])
+    return _search(workload, _policies(workload, overlap))
+
+
+def close_orders(workload: Workload) -> list[Found]:
+    """Orders that only a simulation can rank: those of all policies, also if built for late
+    messages, whose estimates are close to the best. The best estimate comes first."""
+    hides = any(stage.forward.exposed_seconds for stage in workload.stages)
+    orders = {}
+    for overlap, delay in itertools.product(sorted({False, hides}), _DELAYS):
+        stages = (
+            s._replace(hop_seconds=delay * s.hop_seconds, link_seconds=delay * s.link_seconds)
+            for s in workload.stages
+        )
+        delayed = replace(workload, stages=tuple(stages))
+        for policy in _policies(workload, overlap):
+            order = _order(delayed, policy)
+            orders[tuple(map(tuple, order))] = order
+    every = (Found(order, replay(workload, order)) for order in orders.values())
+    fitting = sorted((f for f in every if f.estimate.fits(workload)), key=_seconds)
+    return [found for found in fitting if _seconds(found) <= (1 + _CLOSE) * _seconds(fitting[0])]
 
 
 def quick_order(workload: Workload) -> Found:
@@ -101,8 +122,14 @@ def family_orders(workload: Workload) -> Iterator[Found]:
                 yield Found(order, replay(workload, order), name)
 
 
+def _policies(workload: Workload, overlap: bool) -> list[Policy]:
+    passes = 3 * len(workload.stages) * workload.microbatches
+    policies = _POLICIES[: max(_LEAST_POLICIES, _PASSES // passes)]
+    return [policy._replace(overlap=overlap) for policy in policies]
+
+
 def _search(workload: Workload, policies: Sequence[Policy]) -> Found:
-    bound = workload.least_seconds() * (1 + _TOLERANCE)
+    bound = workload.least_seconds() * (1 + TOLERANCE)
     tried: list[Found] = []
     for policy in policies:
         tried.append(_tried(workload, policy))
@@ -118,18 +145,23 @@ def _search(workload: Workload, policies: Sequence[Policy]) -> Found:
         if best.estimate.keeps_in_flight(leaner):
             break
         found = _tried(leaner, policy)
-        if found.estimate.seconds <= best.estimate.seconds * (1 + _TOLERANCE):
+        if found.estimate.seconds <= best.estimate.seconds * (1 + TOLERANCE):
             return found
     return best
 
 
 def _tried(workload: Workload, policy: Policy) -> Found:
+    order = _order(workload, policy)
+    return Found(order, replay(workload, order))
+
+
+def _order(workload: Workload, policy: Policy) -> Order:
     order = greedy_order(workload, policy)
     first = workload.stages[0]
     if first.backward.peak_bytes <= max(0, first.backward_input.peak_bytes):
         for rank in {lane.homes[0] for lane in workload.lanes}:
             order[rank] = list(_first_stage_fused(order[rank]))
-    return Found(order, replay(workload, order))
+    return order
 
 
 def _first_stage_fused(slots: list[Slot]) -> Iterator[Slot]:
@@ -147,6 +179,10 @@ def _first_stage_fused(slots: list[Slot]) -> Iterator[Slot]:
 
 def _best(tried: Sequence[Found]) -> Found:
     """Of the fastest, the one whose ranks idle least once they have begun: it has most slack."""
-    least = min(found.estimate.seconds for found in tried) * (1 + _TOLERANCE)
+    least = min(map(_seconds, tried)) * (1 + TOLERANCE)
     fastest = [found for found in tried if found.estimate.seconds <= least]
     return min(fastest, key=lambda found: max(found.estimate.span_seconds))
+
+
+def _seconds(found: Found) -> float:
+    return found.estimate.seconds
