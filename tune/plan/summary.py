@@ -13,7 +13,7 @@ from tune.plan import words
 from tune.plan.files import job_file, other_jobs
 from tune.plan.options import Option, Unfit
 from tune.plan.planning import Plan
-from tune.report.legend import legend
+from tune.report.legend import MFU, legend
 from tune.report.summary import wrapped
 
 
@@ -31,10 +31,7 @@ def summary(plan: Plan, out: Path) -> Iterator[RenderableType]:
         yield from ("", wrapped(terms))
     if plan.options:
         yield _options(plan)
-        yield wrapped(
-            "MFU: the share of the GPUs' peak FLOP/s that the model uses. Lost: the share of the "
-            "time that goes to checkpoints and failures."
-        )
+        yield wrapped(f"{MFU}. Lost: the share of the time that goes to checkpoints and failures.")
     yield from map(wrapped, words.unfit_texts(plan))
     for sentences in filter(None, ([*words.verdict(plan)], words.remarks(plan))):
         yield from ("", *map(wrapped, sentences))
