@@ -21,6 +21,7 @@ from tune.defaults import RESULT, STUDY
 from tune.result import Result
 from tune.search.advice import explain_no_fit
 from tune.search.evaluate import Evaluator
+from tune.search.finalists import as_finalist
 from tune.search.loop import Budget, SearchOutcome, search
 from tune.search.steady import short_counts
 from tune.search.study import Codec, identity, study_name
@@ -28,6 +29,7 @@ from tune.search.trials import Trial, candidates_of
 from tune.setting import TuningSetup
 from tune.space.diagnosis import unusable_choices, valid_space
 from tune.space.problem import Problem
+from tune.space.staging import AUTO
 
 # A stored prediction may differ from a fresh one by this share. Timed kernels vary far more.
 _DRIFT, _DRIFT_IF_TIMED = 0.005, 0.25
@@ -58,6 +60,7 @@ def searched(
         pricing = setting.pricing(lambda doing: task.update(task.done, detail=doing))
         timing = Evaluator(problem, pricing)
         found = search(problem, budget, seed=seed, evaluator=timing, study=study, on_trial=show)
+    evaluator.polished = timing.polished
     if not found.candidates and not rival:
         raise job.places.error("", explain_no_fit(problem, found.trials))
     candidates = found.candidates
@@ -65,8 +68,11 @@ def searched(
     if candidates:
         evaluator.program(candidates[0].strategy)  # which verifies the winner
     if rival:
+        if rival.strategy.schedule == AUTO:
+            as_finalist(evaluator, rival.strategy)  # so that the evaluator has the same plans
+        others = (each for each in candidates if each.strategy != rival.strategy)
         candidates = ranked(
-            [rival, *(each for each in candidates if each.predicted != rival.predicted)]
+            [rival, *(each for each in others if each.predicted != rival.predicted)]
         )
     return Result(
         model=job.name,

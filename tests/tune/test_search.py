@@ -24,7 +24,7 @@ from sim import simulate
 from tests.oracle import tokens, transformer
 from tune.estimates.estimator import Estimator
 from tune.estimates.shortening import shortened
-from tune.search import evaluate, pool
+from tune.search import evaluate, finalists, pool
 from tune.search.fingerprint import fingerprint
 from tune.search.loop import Budget, search
 from tune.search.sampler import GuidedSampler
@@ -160,6 +160,7 @@ def test_a_seed_repeats_its_search_and_no_plan_is_simulated_twice(monkeypatch):
         return simulate(program, *args, **options)
 
     monkeypatch.setattr(evaluate, "simulate", counting)
+    monkeypatch.setattr(finalists, "_MOST", 0)
     posed = problem(4, {"tp": 1}, {"microbatches": [1, 2]})
     first = search(posed, Budget(9), seed=1)
     assert len(first.candidates) == len(simulated) == len(set(simulated)) == 9

@@ -10,7 +10,7 @@ from piper.schedules.strategy import Strategy
 from tests.tune.test_search import problem
 from tune import tune_job
 from tune.estimates.estimator import Estimator
-from tune.search import pool
+from tune.search import finalists, pool
 from tune.search.evaluate import Evaluator
 from tune.search.expectation import Expectation
 from tune.search.loop import Budget, search
@@ -54,12 +54,26 @@ def test_a_layout_without_a_pipeline_is_not_dropped_for_its_first_try():
     with setting_of(load_job(None, keys)) as setting:
         posed = setting.problem
     starts = Starts(posed, Neighbours(strategy_space(posed)), estimator := Estimator(posed))
+    assert min(starts.fast(), key=lambda point: estimator(point).step_seconds)["pp"] == 1
 
-    def best(points):
-        return min(points, key=lambda point: estimator(point).step_seconds)
 
-    assert best(fast := starts.fast())["pp"] > 1
-    assert best(starts.deeper(fast))["pp"] == 1
+def test_a_point_with_memory_to_spare_has_no_neighbours_that_recompute_more():
+    space = strategy_space(problem(4))
+    near = Neighbours(space).of
+
+    def modes(mode, roomy):
+        point = space.nearest({"pp": 2, "recompute": mode})
+        return {each["recompute"] for each in near(point, ["recompute", "recomputed"], roomy)}
+
+    assert modes("none", False) == {"selective", "full"}
+    assert (modes("none", True), modes("selective", True)) == (set(), {"none"})
+
+
+def test_a_pipeline_gathers_early_what_it_keeps_for_the_step():
+    space = strategy_space(problem(4))
+    point = space.nearest({"pp": 2, "tp": 1, "zero": 1})
+    sharded = [each for each in Neighbours(space).of(point, ["zero"]) if each["zero"] == 3]
+    assert {each["prefetch"] for each in sharded if each["reshard"] == "step"} == {4}
 
 
 def test_a_search_that_is_cut_short_says_so_and_beats_a_first_guess():
@@ -100,6 +114,7 @@ def test_the_estimate_counts_what_a_framework_overlaps_and_does_not_keep():
 
 
 def test_trials_on_ray_give_the_same_search(monkeypatch, capsys):
+    monkeypatch.setattr(finalists, "_MOST", 0)
     here, on_private_ray = search(problem(2), Budget(5)), ray_tasks.RayProcesses
     monkeypatch.setattr(ray_tasks, "RayProcesses", lambda _, most: on_private_ray(None, most))
     monkeypatch.setattr(pool, "_WORTH_PROCESSES_SECONDS", 0)

@@ -17,6 +17,7 @@ from profiles.files import save_profile
 from tune.candidates import Candidate
 from tune.defaults import CALIBRATED_PROFILE
 from tune.search.evaluate import Evaluator
+from tune.search.finalists import as_finalist
 from tune.setting import TuningSetup
 
 # These change no number that is computed, and need nothing installed. The surest come first.
@@ -94,9 +95,7 @@ def baseline_of(setting: TuningSetup, job: Job, logged: Logged | None) -> Baseli
                 f"the baseline has {devices} devices, and the job {problem.devices}. Make them "
                 "agree."
             )
-        return Baseline(
-            job, evaluator, Candidate(strategy, evaluator.predict(strategy)), why, logged
-        )
+        return Baseline(job, evaluator, as_finalist(evaluator, strategy), why, logged)
 
 
 def with_overlaps(setting: TuningSetup, baseline: Baseline) -> tuple[TuningSetup, Candidate | None]:
@@ -149,7 +148,7 @@ def _as_candidate(setting: TuningSetup, baseline: Baseline) -> Candidate | None:
         strategy = strategy.model_copy(update={"sequence_parallel": True})
     evaluator = Evaluator(problem, setting.pricing())
     is_compiled = evaluator.inspect(strategy).outcome in ("fits", "too large")
-    return Candidate(strategy, evaluator.predict(strategy)) if is_compiled else None
+    return as_finalist(evaluator, strategy) if is_compiled else None
 
 
 def _agrees(setting: TuningSetup, candidate: Candidate) -> bool:

@@ -32,6 +32,7 @@ _COPYING = 1.1
 _QUEUEING = 0.17
 # What the compiler will refuse is tried last, and its trial gives the reason.
 _REFUSED_SECONDS = 1e6
+_ROOMY = math.log(0.8)
 
 
 class StepEstimate(NamedTuple):
@@ -96,6 +97,11 @@ class Estimator:
         if (key := key_of(point)) not in self._known:
             self._known[key] = self._estimate(point) if self.informed else StepEstimate()
         return self._known[key]
+
+    def is_roomy(self, point: Point) -> bool:
+        """Whether the point has so much memory to spare that to save some cannot make it faster."""
+        estimate = self(point)
+        return bool(estimate and estimate.fullness < _ROOMY)
 
     def least_seconds(self, point: Point) -> float:
         """A bound on the point's estimate, which takes no replay."""

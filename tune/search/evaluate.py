@@ -16,7 +16,7 @@ from profiles import Cluster
 from sim import Prediction, lower_bound_seconds, simulate
 from sim.memory import host_memory
 from sim.planning import draft_for_cluster, memory_of
-from tune.candidates import Predicted
+from tune.candidates import Candidate, Predicted
 from tune.search.fingerprint import fingerprint
 from tune.space.problem import Problem
 
@@ -60,12 +60,16 @@ class Verdict:
 
 
 class Evaluator:
-    """It keeps the latest program, so that a prediction after an inspection compiles nothing."""
+    """It keeps the latest program, so that a prediction after an inspection compiles nothing.
+
+    `auto` runs in its quick form, except for the strategies that have `polished` plans.
+    """
 
     def __init__(self, problem: Problem, pricing: Pricing | None = None) -> None:
         self._problem, self._pricing = problem, pricing
         self._latest: tuple[Strategy, Program] | None = None
         self._verified: Program | None = None
+        self.polished: dict[Strategy, Program] = {}
 
     @property
     def problem(self) -> Problem:
@@ -78,16 +82,30 @@ class Evaluator:
             self._verified = verified(program)
         return program
 
+    def polish(self, candidate: Candidate) -> Candidate:
+        """The candidate with the plans of `auto` in its full form, if those are faster."""
+        strategy = candidate.strategy
+        self.polished[strategy] = self._compiled(strategy, quick=False)
+        predicted = self.predict(strategy) if self.inspect(strategy).outcome == "fits" else None
+        if predicted and predicted.step_seconds < candidate.predicted.step_seconds:
+            return Candidate(strategy, predicted)
+        del self.polished[strategy]
+        return candidate
+
     def _draft(self, strategy: Strategy) -> Program:
+        if strategy in self.polished:
+            return self.polished[strategy]
         if self._latest is None or self._latest[0] != strategy:
-            problem, self._latest, self._verified = self._problem, None, None
-            collect_young(older=True)
-            cluster, states = problem.untimed_cluster, problem.optimizer_states
-            as_given = as_run(strategy, problem.framework)
-            with collector_off():
-                program = draft_for_cluster(problem.subject, as_given, cluster, states, quick=True)
-            self._latest = strategy, program
+            self._latest = self._verified = None
+            self._latest = strategy, self._compiled(strategy, quick=True)
         return self._latest[1]
+
+    def _compiled(self, strategy: Strategy, quick: bool) -> Program:
+        collect_young(older=True)
+        problem, as_given = self._problem, as_run(strategy, self._problem.framework)
+        cluster, states = problem.untimed_cluster, problem.optimizer_states
+        with collector_off():
+            return draft_for_cluster(problem.subject, as_given, cluster, states, quick=quick)
 
     def inspect(self, strategy: Strategy) -> Verdict:
         try:

@@ -21,6 +21,9 @@ _COMMON, _OF_VALUE, _OF_COMBINATION, _OF_POINT = 0.05, 0.02, 0.03, 0.004
 # A minor decision has this share of a major one's variance, and two points that differ in one major
 # decision share exp(-_APART) of their combinations' error.
 _MINOR, _APART = 0.25, 0.6
+# These seldom change an estimate's error by more than half a percent, so they have this share.
+_DETAILS = ("bucket_mib", "prefetch", "mesh_order", "cp_exchange", "streams.gather")
+_DETAIL = 0.02
 # A greater error rules a point out all the same, and would be blamed on all of its values.
 _GREATEST = 0.25
 # The usual errors weigh as so many trials do. Those may show greater ones, up to this multiple.
@@ -39,7 +42,10 @@ class Expected(NamedTuple):
 class Expectation:
     def __init__(self, space: Space, estimator: Estimator, trials: Sequence[Trial]) -> None:
         self._decisions, self._estimator = space.open_decisions, estimator
-        weights = [1.0 if each.major else _MINOR for each in self._decisions]
+        weights = [
+            1.0 if each.major else _DETAIL if each.name in _DETAILS else _MINOR
+            for each in self._decisions
+        ]
         counts = [len(each.choices) for each in self._decisions]
         self._total, self._weights = sum(weights), np.repeat(weights, counts)
         self._firsts = np.cumsum([0, *counts])[:-1]

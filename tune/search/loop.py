@@ -20,10 +20,11 @@ from tune.defaults import TRIALS
 from tune.estimates.estimator import Estimator
 from tune.estimates.probes import Prober
 from tune.search.evaluate import Evaluator
+from tune.search.finalists import polished
 from tune.search.pool import TrialPool
 from tune.search.sampler import GuidedSampler
 from tune.search.study import Codec, interrupted, stored_strategy, tell
-from tune.search.trials import Bar, Trial, candidates_of
+from tune.search.trials import Bar, Trial
 from tune.space.diagnosis import nothing_compiles, valid_space
 from tune.space.problem import Problem
 
@@ -34,7 +35,7 @@ _LEAST_AT_ONCE, _AT_ONCE_SHARE = 4, 1 / 8
 _LEAST_PLACES = 5
 # A trial's work is the entries of its plans, so many for each chunk of the model, and so many for
 # choosing it. The usual search ends after about 20 core-seconds of that, but has its opening.
-_WORK_PER_CHUNK, _WORK_PER_CHOICE, _USUAL_WORK, _LEAST_TRIALS = 100, 20_000, 1_200_000, 8
+_WORK_PER_CHUNK, _WORK_PER_CHOICE, _USUAL_WORK, _LEAST_TRIALS = 100, 15_000, 1_200_000, 8
 # A search goes on, for up to twice its work, while its last so many trials gained this share.
 _PATIENCE, _GAIN = 16, 0.003
 
@@ -66,14 +67,11 @@ class SearchOutcome:
     """
 
     trials: tuple[Trial, ...]
+    candidates: tuple[Candidate, ...]
     exhausted: bool
     refusals: tuple[str, ...]
     cut_short: bool = False
     floor_seconds: float = 0.0
-
-    @property
-    def candidates(self) -> tuple[Candidate, ...]:
-        return candidates_of(self.trials)
 
 
 def _at_once(number: float) -> int:
@@ -159,7 +157,10 @@ def search(
         is_late = time.monotonic() >= budget.deadline and not sampler.exhausted
         cut_short = is_late and len(simulated) < min(budget.simulations, _LEAST_TRIALS)
         floor = estimator.floor_seconds(trial.point for trial in trials)
-        return SearchOutcome(tuple(trials), sampler.exhausted, refusals, cut_short, floor)
+        candidates = polished(evaluator, trials, budget.deadline)
+        return SearchOutcome(
+            tuple(trials), candidates, sampler.exhausted, refusals, cut_short, floor
+        )
     if trials and not refusals:
         first = trials[0].reason
         raise PlanError(f"No strategy passed the verifier. The first was {first}")

@@ -20,11 +20,14 @@ from tune.search.trials import Trial
 from tune.space.neighbours import Neighbours, layout_of
 from tune.space.points import Point, distinct, key_of
 from tune.space.problem import Problem
-from tune.space.staging import lighter
+from tune.space.staging import AUTO, lighter
 
 # The first turns go to different layouts. Then a round repeats.
 _OPENING = ("best", "layout", "layout", "outline", "layout", "best", "outline", "best", "layout")
-_ROUND = ("best", "bold", "outline", "best", "lean", "regime", "layout", "best", "sampled", "lean")
+_ROUND = (
+    "best", "bold", "outline", "best", "lean", "regime",
+    "bold", "layout", "sampled", "lean", "best", "bold",
+)  # fmt: skip
 # Each estimate is moved at random by up to this share, so that close seconds get their turns.
 _JITTER = 0.002
 # A turn counts on a point being faster than expected, by so many standard deviations.
@@ -148,6 +151,8 @@ class GuidedSampler(BaseSampler):
         def score(point: Point) -> float:
             seconds, fullness, doubt = expect(point)
             estimate = self._estimator(point) or StepEstimate()
+            if point.get("schedule") == AUTO and estimate.fullness <= 0 and kind != "lean":
+                fullness -= 3 * _MEMORY_ERROR  # it fills what room there is, and no more
             jitter = _JITTER * draws.uniform(-1, 1) - hope * doubt
             misfit = np.logaddexp(0, 1.7 * (fullness - most_full) / _MEMORY_ERROR)
             effort = estimate.entries / (100 * _ENTRIES_PER_PERCENT)
@@ -158,8 +163,12 @@ class GuidedSampler(BaseSampler):
         def shuffled(points: list[Point]) -> list[Point]:
             return [points[at] for at in draws.permutation(len(points))]
 
+        def around(point: Point, names: Sequence[str] | None = None) -> list[Point]:
+            roomy = kind != "lean" and self._estimator.is_roomy(point)
+            return self._neighbours.of(point, names, roomy)
+
         centres = sorted([t.point for t in trials if t.predicted] or self._fast, key=score)
-        near = (n for centre in centres for n in shuffled(self._neighbours.of(centre)) if is_new(n))
+        near = (n for centre in centres for n in shuffled(around(centre)) if is_new(n))
         most = _PROBED_NEIGHBOURS if self._estimator.informed else _UNPROBED_NEIGHBOURS
         may_fit = any(t.predicted for t in trials) or any(
             self._estimator.informed
@@ -171,17 +180,20 @@ class GuidedSampler(BaseSampler):
             *self._fast,
             *(self._lean if kind == "lean" or not may_fit else ()),
             *itertools.islice(filter(self._worth_a_trial, near), most),
-            *(n for centre in centres[:1] for n in self._neighbours.of(centre, PIPELINE_DECISIONS)),
+            *(n for centre in centres[:1] for n in around(centre, PIPELINE_DECISIONS)),
         ]
         if number >= len(_OPENING) and self._estimator.informed:
             pool += self._deeper
-            around = (*centres[:1], *_rivals(trials, centres))
-            pool += (n for centre in around for n in self._neighbours.of(centre))
+            if kind == "bold" and centres:
+                pool += self._starts.made_to_fit(
+                    centres[0], number * _ROUND.count(kind) // len(_ROUND)
+                )
+            pool += (n for at in (*centres[:1], *_rivals(trials, centres)) for n in around(at))
         best: list[Point] = []
         for _ in range(_CLIMBS + 1):
             new = [point for point in distinct(pool) if is_new(point)]
             best = sorted(filter(self._worth_a_trial, new), key=score)[:1]
-            pool = [*best, *(n for at in best for n in self._neighbours.of(at, PIPELINE_DECISIONS))]
+            pool = [*best, *(n for at in best for n in around(at, PIPELINE_DECISIONS))]
         return best[0] if best else None
 
     def _outline(self, point: Point) -> Hashable:

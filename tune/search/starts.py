@@ -1,33 +1,36 @@
 """Where a search begins: what an expert would try, improved as far as the estimates can tell."""
 
+import functools
 import itertools
 import math
 import random
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from piper.ir.mesh import DEGREES
 from piper.schedules.families import schedule_file
 from tune.estimates.estimator import PIPELINE_DECISIONS, Estimator
+from tune.search.recipes import recipes, sample_counts
 from tune.space.neighbours import Neighbours, layout_of
 from tune.space.points import Point, distinct
 from tune.space.problem import Problem
 
-# Microbatches of about so many tokens keep a device busy.
-_TOKENS_ON_GPU, _TOKENS_ON_CPU = 4096, 512
 # So many layouts are drawn, and then the neighbours of the best few are tried until none is new.
 _DRAWN_LAYOUTS, _FOLLOWED_LAYOUTS = 8, 3
 # In so many of the best layouts, the pipeline is improved; all that is major; and all the rest.
 _IMPROVED = (6, 3, 1)
 # A longer search improves all in so many layouts, if they are within this share of the best.
 _DEEPENED, _CLOSE = 7, 0.12
-# The same for layouts without a pipeline.
-_FLAT, _HIDDEN = 2, 0.5
+# Without a pipeline, these can hide much of the state's traffic that a first try exposes. They are
+# improved in so many layouts, if those are within this share: at first, and in a longer search.
+_SHARDING = ("samples", "zero", "reshard", "recompute")
+_FLAT, _FLAT_DEEPENED, _HIDDEN = 2, 6, 0.5
 # So many more points have their pipeline improved, if that could make them the best. Another order
 # or cut may save this much memory.
 _SECOND_CHANCES, _SPARABLE = 10, math.log(1.3)
 # Short of recomputing all, activations shrink to no less than one part in so many.
 _MOST_SAVED = 4
+_TOO_LARGE = 4
 _RESERVING = ("reserved_sms",)
 _SWEEPS, _LEAST_GAIN = 3, 0.002
 
@@ -50,8 +53,8 @@ class Starts:
         self._problem, self._neighbours, self._estimator = problem, neighbours, estimator
         self._prepare = prepare
         self._space = space = neighbours.space
-        samples = space.decisions.get("samples")
-        self._sizes: Sequence[Any] = samples.choices if samples else [None]
+        self._sizes = sample_counts(space)
+        self._recipes = functools.partial(recipes, problem, space)
         self._layouts = [*space.points(depth=len(DEGREES))]
         self._within_layout = [name for name in space.decisions if name not in DEGREES]
 
@@ -77,6 +80,7 @@ class Starts:
                 path[:0] = self._descent(path[0], names)
             if names is PIPELINE_DECISIONS:
                 self._give_second_chances(paths)
+                self._shard_better(paths, _FLAT)
             paths.sort(key=lambda path: self._doubt(path[0]))
         return distinct(point for path in paths for point in path)
 
@@ -90,23 +94,24 @@ class Starts:
         ranked = [[*self._descent(p, _RESERVING * (p in piped)), p][0] for p in ranked]
         least = min(map(self._doubt, ranked), default=0.0)
         close = [point for point in ranked if self._doubt(point) < least + _CLOSE]
-        # Without a pipeline, much of the state's traffic can be hidden that a first try exposes.
-        flat = [p for p in sorted(firsts.values(), key=self._doubt) if p.get("pp", 1) == 1]
-        close = distinct([*close, *(p for p in flat[:_FLAT] if self._doubt(p) < least + _HIDDEN)])
+        flat = self._shard_better([[point] for point in firsts.values()], _FLAT_DEEPENED)
+        close = distinct([*close, *flat[:_FOLLOWED_LAYOUTS]])
         self._prepare([("_descent", point, self._within_layout) for point in close])
         paths = [[*self._descent(point, self._within_layout), point] for point in close]
         best = sorted((path[0] for path in paths), key=self._doubt)[:_FOLLOWED_LAYOUTS]
-        return distinct(itertools.chain(*paths, *map(self._made_to_fit, best)))
+        return distinct(itertools.chain(*paths, *map(self.made_to_fit, best)))
 
-    def _made_to_fit(self, point: Point) -> list[Point]:
-        """A change that is faster and a little too large may fit after another."""
-        near = self._neighbours.of(point, self._within_layout)
-        large = (each for each in near if 0 < self._fullness(each) < _SPARABLE / 2)
-        faster = min(large, key=self._seconds, default=point)
-        if self._seconds(faster) >= (1 - 5 * _LEAST_GAIN) * self._seconds(point):
+    def made_to_fit(self, point: Point, turn: int = 0) -> list[Point]:
+        """A change that is faster and a little too large may fit after another. Each `turn` takes
+        one of the fastest few."""
+        near = self._neighbours.of(point, self._within_layout, self._estimator.is_roomy(point))
+        large = (each for each in near if 0 < self._fullness(each) < _SPARABLE)
+        bar = (1 - _LEAST_GAIN) * self._seconds(point)
+        faster = sorted((each for each in large if self._seconds(each) < bar), key=self._seconds)
+        if not faster:
             return []
-        same = [name for name in self._within_layout if faster[name] == point[name]]
-        return self._descent(faster, same)
+        chosen = faster[turn % min(len(faster), _TOO_LARGE)]
+        return self._descent(chosen, [n for n in self._within_layout if chosen[n] == point[n]])
 
     def rough(self, layouts: int) -> list[Point]:
         """The usual recipe in the layouts that have the most memory to spare, fastest first."""
@@ -128,6 +133,16 @@ class Starts:
             if may_win(point):
                 found = self._descent(point, PIPELINE_DECISIONS)
                 path[:] = sorted([*found, *path], key=self._doubt)
+
+    def _shard_better(self, paths: list[list[Point]], count: int) -> list[Point]:
+        """Lengthen the best paths without a pipeline. Gives their ends, the best first."""
+        ranked = sorted(paths, key=lambda path: self._doubt(path[0]))
+        flat = [path for path in ranked if path[0].get("pp", 1) == 1][:count]
+        flat = [path for path in flat if self._doubt(path[0]) < self._doubt(ranked[0][0]) + _HIDDEN]
+        self._prepare([("_descent", path[0], _SHARDING) for path in flat])
+        for path in flat:
+            path[:0] = self._descent(path[0], _SHARDING)
+        return sorted((path[0] for path in flat), key=self._doubt)
 
     def _near_start(self) -> Point | None:
         if (start := self._problem.start) is None:
@@ -231,44 +246,14 @@ class Starts:
         within = (point for point in points if point and layout_of(point) == layout_of(layout))
         return next(filter(self._estimator, within), None)
 
-    def _recipes(self, layout: Any) -> Iterator[Any]:
-        """From the fastest as a rule to the leanest."""
-        problem, sizes, on_gpu = self._problem, self._sizes, not self._problem.on_cpu
-        pp, share = layout.get("pp", 1), problem.global_batch // layout.get("dp", 1)
-        most = share if pp == 1 else share // (4 * pp)
-        if problem.tokens_per_sample:
-            tokens = _TOKENS_ON_GPU * layout.get("tp", 1) ** 0.5 if on_gpu else _TOKENS_ON_CPU
-            most = min(most, tokens * layout.get("cp", 1) // problem.tokens_per_sample)
-        # Another framework may lack a level, or have it only without a pipeline.
-        levels = [zero for zero in (1, 3) if not problem.faults({**layout, "zero": zero})] or [0]
-        wish = {
-            # On GPUs ZeRO-1 costs nothing and divides the optimizer's time; Gloo's scatter is slow.
-            "zero": levels[0] * on_gpu,
-            "sequence_parallel": on_gpu,
-            "streams.tp": "tp_stream" if on_gpu else None,
-            "samples": max((size for size in sizes if size and size <= most), default=sizes[0]),
-            "schedule": "interleaved_1f1b",
-            "ep_per_node": problem.reach,
-        }
-        lean = {**wish, "zero": levels[0], "sequence_parallel": True, "samples": sizes[0]}
-        yield from (wish, lean, {**lean, "recompute": "selective"})
-        for modules in problem.limited.get("recompute_modules", ())[1:]:
-            yield {**lean, "recompute_modules": modules}
-        if pp == 1:
-            yield from ({**lean, "zero": 3}, {**lean, "zero": 3, "recompute": "selective"})
-        yield {**lean, "recompute": "full"}
-        leanest = {**lean, "recompute": "full", "schedule": "1f1b", "zero": levels[-1]}
-        yield leanest
-        if len(away := getattr(self._space.decisions.get("offload"), "choices", ())) > 1:
-            yield {**leanest, "offload": max(away, key=len)}
-
     def _descent(
         self, start: Point, names: Sequence[str], cost: Callable[[Point], float] | None = None
     ) -> list[Point]:
         """Improve one decision at a time, by default in its doubt. The last step comes first."""
         path, unchanged, cost = [start], 0, cost or self._doubt
         for name in [*names] * _SWEEPS:
-            if step := self._better(self._neighbours.of(path[-1], [name]), path[-1], cost):
+            roomy = cost == self._doubt and self._estimator.is_roomy(path[-1])
+            if step := self._better(self._neighbours.of(path[-1], [name], roomy), path[-1], cost):
                 path.append(step)
                 unchanged = 0
             elif (unchanged := unchanged + 1) == len(names):

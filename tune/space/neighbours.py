@@ -1,6 +1,7 @@
 """The points that differ from a point in one decision."""
 
 from collections.abc import Container, Hashable, Iterator
+from typing import Any
 
 from piper.ir.instructions import COMPUTE_STREAM
 from piper.ir.mesh import DEGREES
@@ -12,6 +13,8 @@ _SHORT_STEPS = (*DEGREES, "samples")
 _UNCAPPED = {"streams.reduce": COMPUTE_STREAM, "streams.gather": COMPUTE_STREAM, "streams.tp": None}
 _WITH_RESERVED = (_UNCAPPED, {**_UNCAPPED, "streams.ep": COMPUTE_STREAM})
 _WITHOUT_RESERVED = (dict.fromkeys(_WITH_RESERVED[-1]),)
+# These only cost time, so they are tried where memory is short.
+_SAVERS = ("recompute", "recomputed", "recompute_modules", "offload")
 
 
 def layout_of(point: Point) -> tuple[Hashable, ...]:
@@ -23,15 +26,37 @@ class Neighbours:
         self.space = space
         self._known: dict[tuple[Hashable, ...], list[Point]] = {}
 
-    def of(self, point: Point, names: Container[str] | None = None) -> list[Point]:
-        """Those that change one of the decisions `names`, or any one."""
+    def of(
+        self, point: Point, names: Container[str] | None = None, roomy: bool = False
+    ) -> list[Point]:
+        """Those that change one of the decisions `names`, or any one. A `roomy` point has memory to
+        spare, and its neighbours recompute and offload no more than it does."""
         found = []
         for name in point:
-            if names is None or name in names:
-                if (key := (name, *key_of(point))) not in self._known:
-                    self._known[key] = distinct(self._along(point, name))
-                found += self._known[key]
-        return distinct(found)
+            if names is not None and name not in names:
+                continue
+            if roomy and name in _SAVERS:
+                found += self._without(point, name)
+                continue
+            if (key := (name, *key_of(point))) not in self._known:
+                self._known[key] = distinct(map(self._prefetching, self._along(point, name)))
+            found += self._known[key]
+        return [each for each in distinct(found) if each != point]
+
+    def _without(self, point: Point, name: str) -> list[Point]:
+        first = self.space.decisions[name].options(point)[0]
+        is_on = name != "recomputed" and point[name] != first
+        return distinct([self.space.nearest({**point, name: first})] if is_on else [])
+
+    def _prefetching(self, point: Point | None) -> Point | None:
+        """Weights that stay for the step cost no memory to gather early. A later stage then gathers
+        them while it waits for its input, which no probe shows."""
+        if not point or (point.get("zero"), point.get("reshard")) != (3, "step"):
+            return point
+        if point.get("pp", 1) == 1 or "prefetch" not in point:
+            return point
+        ahead: Any = self.space.decisions["prefetch"].options(point)
+        return self.space.nearest({**point, "prefetch": max(ahead)})
 
     def _along(self, point: Point, name: str) -> Iterator[Point | None]:
         """A change may give an effect to a later decision, as ZeRO-2 does to `reshard`. It may pay
