@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from piper.cluster.pool import Pool
+from piper.compiler.compile import compile_subject
 from piper.errors import InputError
 from piper.ir.plan import Program
 from piper.machine import usable_cores
@@ -16,7 +17,6 @@ from piper.training.training import Training
 from sim.refine import refinement
 from tune.candidates import Candidate, ranked, shortlist
 from tune.result import Refined, Result
-from tune.search.evaluate import Evaluator
 from tune.setting import TuningSetup
 from tune.validate.rehearse import hindrance, least_seconds, rehearsed
 from tune.validate.runs import validate
@@ -81,8 +81,11 @@ class Validator:
         job = self._setting.job
         subject, found = job.source.starting_point()
         if subject.model is not self._problem.model:
-            compiler = Evaluator(replace(self._problem, subject=subject))
-            programs = {c.strategy: compiler.program(c.strategy) for c in chosen}
+            # From the directives, since `auto` need not choose the same order again.
+            programs = {
+                c.strategy: compile_subject(subject, programs[c.strategy].directives)
+                for c in chosen
+            }
         settings: dict[str, Any] = {"clip_norm": job.train.clip_norm, "seed": job.train.seed}
         settings |= {"optimizer": job.optimizer(), "pretrained": found}
 
