@@ -57,16 +57,26 @@ def test_a_layout_without_a_pipeline_is_not_dropped_for_its_first_try():
     assert min(starts.fast(), key=lambda point: estimator(point).step_seconds)["pp"] == 1
 
 
-def test_a_point_with_memory_to_spare_has_no_neighbours_that_recompute_more():
-    space = strategy_space(problem(4))
+@pytest.mark.parametrize("listed", [{}, {"recompute": ["full", "selective", "none"]}])
+def test_a_point_with_memory_to_spare_has_neighbours_that_recompute_less_only(listed):
+    space = strategy_space(problem(4, listed=listed))
     near = Neighbours(space).of
 
     def modes(mode, roomy):
         point = space.nearest({"pp": 2, "recompute": mode})
-        return {each["recompute"] for each in near(point, ["recompute", "recomputed"], roomy)}
+        return {each["recompute"] for each in near(point, ["recompute"], roomy)}
 
     assert modes("none", False) == {"selective", "full"}
-    assert (modes("none", True), modes("selective", True)) == (set(), {"none"})
+    assert modes("none", True) == set()
+    assert modes("selective", True) == {"none"}
+    assert modes("full", True) == {"none", "selective"}
+
+
+def test_a_search_recomputes_only_as_much_as_the_memory_needs():
+    keys = {"model.name": "tiny", "model.seq_len": 4096, "cluster.profile": "h100"}
+    keys |= {"cluster.devices": 4, "cluster.memory_gib": 20, "train.global_batch": 1024}
+    job = load_job(None, keys | {"strategy.dp": 4, "strategy.microbatches": 1})
+    assert tune_job(job, trials=4, validate=0, cores=1).best.strategy.recompute != "full"
 
 
 def test_a_pipeline_gathers_early_what_it_keeps_for_the_step():

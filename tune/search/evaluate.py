@@ -85,7 +85,10 @@ class Evaluator:
     def polish(self, candidate: Candidate) -> Candidate:
         """The candidate with the plans of `auto` in its full form, if those are faster."""
         strategy = candidate.strategy
-        self.polished[strategy] = self._compiled(strategy, quick=False)
+        try:
+            self.polished[strategy] = self._compiled(strategy, quick=False)
+        except InputError:  # for cuts that no trial had
+            return candidate
         predicted = self.predict(strategy) if self.inspect(strategy).outcome == "fits" else None
         if predicted and predicted.step_seconds < candidate.predicted.step_seconds:
             return Candidate(strategy, predicted)

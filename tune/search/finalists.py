@@ -18,6 +18,7 @@ _SIMULATIONS_EACH, _MOST = 5, 12
 _ENTRIES_EACH, _ENTRIES_IN_ALL = 20_000, 60_000
 # Another order seldom gains more than this share.
 _BEHIND = 0.04
+_SECONDS_PER_ENTRY = 2e-4
 
 
 def polished(
@@ -30,6 +31,12 @@ def polished(
         if time.monotonic() >= deadline:
             break
     return ranked(found.values())
+
+
+def polishing_seconds(problem: Problem, trials: Sequence[Trial]) -> float:
+    """About how long the finalists of these trials will take."""
+    chosen = {finalist.strategy for finalist in _finalists(problem, trials)}
+    return _SECONDS_PER_ENTRY * sum(trial.entries for trial in trials if trial.strategy in chosen)
 
 
 def as_finalist(evaluator: Evaluator, strategy: Strategy) -> Candidate:

@@ -20,7 +20,7 @@ from tune.defaults import TRIALS
 from tune.estimates.estimator import Estimator
 from tune.estimates.probes import Prober
 from tune.search.evaluate import Evaluator
-from tune.search.finalists import polished
+from tune.search.finalists import polished, polishing_seconds
 from tune.search.pool import TrialPool
 from tune.search.sampler import GuidedSampler
 from tune.search.study import Codec, interrupted, stored_strategy, tell
@@ -38,6 +38,8 @@ _LEAST_PLACES = 5
 _WORK_PER_CHUNK, _WORK_PER_CHOICE, _USUAL_WORK, _LEAST_TRIALS = 100, 15_000, 1_200_000, 8
 # A search goes on, for up to twice its work, while its last so many trials gained this share.
 _PATIENCE, _GAIN = 16, 0.003
+# At most this share of a time budget is kept for the finalists.
+_POLISHING_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -126,11 +128,13 @@ def search(
         spent = simulated and number >= max(_LEAST_TRIALS, budget.places) and work > limit
         return not spent and len(asked) < _at_once(number) and bool(sampler.next_point(study))
 
+    deadline = budget.deadline
+    most_kept = _POLISHING_SHARE * max(deadline - time.monotonic(), 0.0)
     with contextlib.closing(pool):
-        while (seconds := budget.deadline - time.monotonic() if simulated else math.inf) > 0:
+        while (seconds := deadline - time.monotonic() if simulated else math.inf) > 0:
             number = len(trials) + len(asked)
             left = min(budget.simulations - len(simulated) - len(asked), most - number)
-            pool.expect(left, budget.deadline - time.monotonic())
+            pool.expect(left, deadline - time.monotonic())
             if number < queue_end or (left > 0 and (unfinished or has_more(number))):
                 asked.append(unfinished.popleft() if unfinished else study.ask())
                 ended = trials[: max(number + 1 - _at_once(number), 0)]
@@ -151,10 +155,12 @@ def search(
             tell(oldest, strategy_of(oldest), found)
             trials = codec.finished(study)
             on_trial(trials)
+            if deadline < math.inf:
+                deadline = budget.deadline - min(polishing_seconds(problem, trials), most_kept)
     reasons = [t.reason for t in trials if t.outcome == "refused"]
     refusals = tuple(dict.fromkeys([*estimator.prober.refusals.values(), *reasons]))
     if any(trial.peak_memory_bytes for trial in trials):
-        is_late = time.monotonic() >= budget.deadline and not sampler.exhausted
+        is_late = time.monotonic() >= deadline and not sampler.exhausted
         cut_short = is_late and len(simulated) < min(budget.simulations, _LEAST_TRIALS)
         floor = estimator.floor_seconds(trial.point for trial in trials)
         candidates = polished(evaluator, trials, budget.deadline)

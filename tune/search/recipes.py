@@ -34,6 +34,8 @@ def recipes(problem: Problem, space: Space, layout: Any) -> Iterator[Any]:
         "samples": max((size for size in sizes if size and size <= most), default=sizes[0]),
         "schedule": "interleaved_1f1b",
         "ep_per_node": problem.reach,
+        "recompute": "none",
+        "offload": (),
     }
     lean = {**wish, "zero": levels[0], "sequence_parallel": True, "samples": sizes[0]}
     yield from (wish, lean, {**lean, "recompute": "selective"})

@@ -20,7 +20,7 @@ from tune.search.trials import Trial
 from tune.space.neighbours import Neighbours, layout_of
 from tune.space.points import Point, distinct, key_of
 from tune.space.problem import Problem
-from tune.space.staging import AUTO, lighter
+from tune.space.staging import lighter
 
 # The first turns go to different layouts. Then a round repeats.
 _OPENING = ("best", "layout", "layout", "outline", "layout", "best", "outline", "best", "layout")
@@ -148,11 +148,9 @@ class GuidedSampler(BaseSampler):
 
         hope = _HOPE.get(kind if number >= len(_OPENING) else "best", _HOPE["best"])
 
-        def score(point: Point) -> float:
+        def score(point: Point, draws: np.random.Generator = draws) -> float:
             seconds, fullness, doubt = expect(point)
             estimate = self._estimator(point) or StepEstimate()
-            if point.get("schedule") == AUTO and estimate.fullness <= 0 and kind != "lean":
-                fullness -= 3 * _MEMORY_ERROR  # it fills what room there is, and no more
             jitter = _JITTER * draws.uniform(-1, 1) - hope * doubt
             misfit = np.logaddexp(0, 1.7 * (fullness - most_full) / _MEMORY_ERROR)
             effort = estimate.entries / (100 * _ENTRIES_PER_PERCENT)
@@ -167,7 +165,10 @@ class GuidedSampler(BaseSampler):
             roomy = kind != "lean" and self._estimator.is_roomy(point)
             return self._neighbours.of(point, names, roomy)
 
-        centres = sorted([t.point for t in trials if t.predicted] or self._fast, key=score)
+        # A new centre has neighbours to probe, so those about as fast take turns by rounds.
+        in_round = np.random.default_rng(self._seed_of(number // len(_ROUND)))
+        timed = [t.point for t in trials if t.predicted]
+        centres = sorted(timed or self._fast, key=lambda point: score(point, in_round))
         near = (n for centre in centres for n in shuffled(around(centre)) if is_new(n))
         most = _PROBED_NEIGHBOURS if self._estimator.informed else _UNPROBED_NEIGHBOURS
         may_fit = any(t.predicted for t in trials) or any(

@@ -230,8 +230,8 @@ class Starts:
     def _saves_too_little(self, tried: Point, wish: Point) -> bool:
         """Whether `wish` only recomputes more than `tried`, where that cannot make it fit."""
         estimate = self._estimator(tried)
-        recomputes = {"recompute", "recompute_modules"} & wish.keys()
-        if not (estimate and recomputes) or wish["zero"] != tried["zero"] or "offload" in wish:
+        recomputes = wish["recompute"] != "none" or "recompute_modules" in wish
+        if not (estimate and recomputes) or wish["zero"] != tried["zero"] or wish["offload"]:
             return False
         if not self._estimator.informed or wish["samples"] != tried.get("samples"):
             return False

@@ -1,11 +1,13 @@
 """The points that differ from a point in one decision."""
 
+import operator
 from collections.abc import Container, Hashable, Iterator
 from typing import Any
 
 from piper.ir.instructions import COMPUTE_STREAM
 from piper.ir.mesh import DEGREES
 from tune.space.points import Point, Space, distinct, key_of
+from tune.space.staging import RECOMPUTE_MODES
 
 # A layer's kernels depend on these, so a long step seldom pays and is slow to estimate.
 _SHORT_STEPS = (*DEGREES, "samples")
@@ -30,23 +32,16 @@ class Neighbours:
         self, point: Point, names: Container[str] | None = None, roomy: bool = False
     ) -> list[Point]:
         """Those that change one of the decisions `names`, or any one. A `roomy` point has memory to
-        spare, and its neighbours recompute and offload no more than it does."""
-        found = []
+        spare, and no neighbour that only recomputes or offloads more."""
+        found: list[Point] = []
         for name in point:
             if names is not None and name not in names:
                 continue
-            if roomy and name in _SAVERS:
-                found += self._without(point, name)
-                continue
             if (key := (name, *key_of(point))) not in self._known:
                 self._known[key] = distinct(map(self._prefetching, self._along(point, name)))
-            found += self._known[key]
+            is_needless = roomy and name in _SAVERS
+            found += (n for n in self._known[key] if not (is_needless and _saves_more(n, point)))
         return [each for each in distinct(found) if each != point]
-
-    def _without(self, point: Point, name: str) -> list[Point]:
-        first = self.space.decisions[name].options(point)[0]
-        is_on = name != "recomputed" and point[name] != first
-        return distinct([self.space.nearest({**point, name: first})] if is_on else [])
 
     def _prefetching(self, point: Point | None) -> Point | None:
         """Weights that stay for the step cost no memory to gather early. A later stage then gathers
@@ -73,3 +68,16 @@ class Neighbours:
                 if later != name and not space.alternatives(point, later, 1):
                     for other in space.alternatives(moved, later, 3):
                         yield space.nearest({**moved, later: other})
+
+
+def _saves_more(point: Point, other: Point) -> bool:
+    own, others = _savings(point), _savings(other)
+    return own != others and all(map(operator.ge, own, others))
+
+
+def _savings(point: Any) -> tuple[float, bool, int]:
+    """How much it recomputes by mode, whether it recomputes modules, and how much it offloads."""
+    modes = point.get("recompute", "none")
+    levels = [*map(RECOMPUTE_MODES.index, [modes] if isinstance(modes, str) else modes)]
+    level = sum(levels) / len(levels) + point.get("recomputed", 1.0)
+    return level, bool(point.get("recompute_modules")), len(point.get("offload", ()))
