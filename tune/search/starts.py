@@ -30,6 +30,7 @@ _FLAT, _FLAT_DEEPENED, _HIDDEN = 2, 6, 0.5
 _SECOND_CHANCES, _SPARABLE = 10, math.log(1.3)
 # Short of recomputing all, activations shrink to no less than one part in so many.
 _MOST_SAVED = 4
+# So many of a point's faster neighbours that are too large are made to fit.
 _TOO_LARGE = 4
 _RESERVING = ("reserved_sms",)
 _SWEEPS, _LEAST_GAIN = 3, 0.002
