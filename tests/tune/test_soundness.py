@@ -86,6 +86,14 @@ def test_a_pipeline_gathers_early_what_it_keeps_for_the_step():
     assert {each["prefetch"] for each in sharded if each["reshard"] == "step"} == {4}
 
 
+def test_a_listed_prefetch_is_tried_all_the_same():
+    posed = problem(4, listed={"prefetch": [0, 1, 2]})
+    space = strategy_space(posed)
+    point = space.nearest({"pp": 2, "tp": 1, "zero": 3, "reshard": "step", "prefetch": 2})
+    near = Neighbours(space, posed.given).of(point, ["prefetch"])
+    assert {each["prefetch"] for each in near} == {0, 1}
+
+
 def test_a_search_that_is_cut_short_says_so_and_beats_a_first_guess():
     keys = {"model.name": "qwen3-30b-a3b", "model.seq_len": 4096, "cluster.profile": "h100"}
     job = load_job(None, keys | {"cluster.devices": 16, "train.global_batch": 2048})

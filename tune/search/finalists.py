@@ -18,6 +18,7 @@ _SIMULATIONS_EACH, _MOST = 5, 12
 _ENTRIES_EACH, _ENTRIES_IN_ALL = 20_000, 60_000
 # Another order seldom gains more than this share.
 _BEHIND = 0.04
+# What polishing takes on one core, roughly.
 _SECONDS_PER_ENTRY = 2e-4
 
 

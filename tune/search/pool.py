@@ -125,7 +125,7 @@ def _evaluator_of(problem: bytes) -> Evaluator:
 def _starts_of(packed: bytes) -> tuple[Starts, Estimator]:
     problem = _evaluator_of(packed).problem
     estimator = Estimator(problem)
-    return Starts(problem, Neighbours(valid_space(problem)), estimator), estimator
+    return Starts(problem, Neighbours(valid_space(problem), problem.given), estimator), estimator
 
 
 def _load(problem: bytes) -> None:

@@ -62,7 +62,7 @@ class GuidedSampler(BaseSampler):
     ) -> None:
         self._problem, self._codec, self._estimator, self._seed = problem, codec, estimator, seed
         self._limit, self._space = problem.cluster.usable_memory_bytes, codec.space
-        self._neighbours = Neighbours(self._space)
+        self._neighbours = Neighbours(self._space, problem.given)
         self._starts = Starts(problem, self._neighbours, estimator, prepare)
         self._proposals: dict[tuple[int, int], Point | None] = {}
         self.exhausted = False

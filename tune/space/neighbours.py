@@ -24,8 +24,10 @@ def layout_of(point: Point) -> tuple[Hashable, ...]:
 
 
 class Neighbours:
-    def __init__(self, space: Space) -> None:
-        self.space = space
+    """`given` names the decisions whose choices are the user's."""
+
+    def __init__(self, space: Space, given: Container[str] = ()) -> None:
+        self.space, self._given = space, given
         self._known: dict[tuple[Hashable, ...], list[Point]] = {}
 
     def of(
@@ -48,7 +50,7 @@ class Neighbours:
         them while it waits for its input, which no probe shows."""
         if not point or (point.get("zero"), point.get("reshard")) != (3, "step"):
             return point
-        if point.get("pp", 1) == 1 or "prefetch" not in point:
+        if point.get("pp", 1) == 1 or "prefetch" not in point or "prefetch" in self._given:
             return point
         ahead: Any = self.space.decisions["prefetch"].options(point)
         return self.space.nearest({**point, "prefetch": max(ahead)})
